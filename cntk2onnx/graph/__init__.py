@@ -1,0 +1,1 @@
+"""The mutable, cyclic CNTK graph that people load, build and edit."""

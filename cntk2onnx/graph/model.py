@@ -1,0 +1,94 @@
+"""Plain data for a CNTK graph. Shapes and axes are row-major, as CNTK's Python API shows them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cntk2onnx.ops.axis import Axis
+
+INFERRED = -1
+"""A dimension that the first op to use the variable decides."""
+FREE = -3
+"""A dimension that the fed value decides."""
+
+
+class Kind(enum.Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    PARAMETER = "parameter"
+    CONSTANT = "constant"
+    PLACEHOLDER = "placeholder"
+
+
+class Tag(enum.Enum):
+    """The root lists of a legacy file. v2 files have none."""
+
+    FEATURE = "feature"
+    LABEL = "label"
+    CRITERION = "criterion"
+    EVALUATION = "evaluation"
+    OUTPUT = "output"
+
+
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class Variable:
+    """A leaf, or one output of `owner`. Files store no types for outputs, so those start as None (unknown)."""
+
+    kind: Kind
+    uid: str
+    """What users select it by: the uid in a v2 file, the node name in a legacy file."""
+    name: str = ""
+    shape: tuple[int, ...] | None = None
+    dtype: np.dtype[Any] | None = None
+    dynamic_axes: tuple[Axis, ...] | None = None
+    """Empty, the batch axis, or the batch axis and then a sequence axis."""
+    is_sparse: bool = False
+    needs_gradient: bool = False
+    value: NDArray[Any] | None = None
+    owner: Function | None = None
+    tags: frozenset[Tag] = frozenset()
+
+    def __repr__(self) -> str:
+        return f"Variable({self.kind.value} {self.uid} {self.name!r})"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Block:
+    """The inside of a block. Its parameters and constants are reached through `root`, not through the inputs."""
+
+    op_name: str
+    root: Function
+    """Output i of the block is output i of `root`."""
+    placeholders: list[Variable]
+    """What stands for each of the block's inputs inside it."""
+
+
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class Function:
+    """One op applied to variables. A model is its root function.
+
+    `op` is the member name of CNTK's PrimitiveOpType ("Plus", "UnpackSequence", "Block"), "UserFunction", or a
+    legacy node type with no counterpart there. The outputs of "Combine" are its inputs, the same objects.
+
+    `inputs` are in the order that CNTK stores them, so Python's `times(x, W)` is Times with inputs [W, x].
+
+    `attributes` keep CNTK's v2 keys, made row-major by the readers: a shape is a reversed tuple, an axis is an
+    `Axis`, any other vector is a list. The lists with one item per axis (`sharing`, `autoPadding`, `paddingHead`,
+    `paddingFoot`, and the `axisVec` of TransposeAxes) are reversed too.
+    """
+
+    op: str
+    uid: str
+    name: str = ""
+    inputs: list[Variable] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    outputs: list[Variable] = field(default_factory=list)
+    block: Block | None = None
+
+    def __repr__(self) -> str:
+        return f"Function({self.op} {self.uid} {self.name!r})"

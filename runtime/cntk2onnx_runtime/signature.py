@@ -1,0 +1,64 @@
+"""The description of its inputs and outputs that every exported file carries in its metadata."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+METADATA_KEY = "cntk2onnx.signature"
+VERSION = 1
+
+Role = Literal["data", "output_gradient", "value", "gradient", "state", "rng"]
+Layout = Literal["static", "batch", "frames", "sequence", "packed"]
+Encoding = Literal["dense", "sparse", "ids"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One CNTK variable and the ONNX tensors that hold it. An input and an output that carry state share an id."""
+
+    role: Role
+    id: str
+    name: str
+    layout: Layout
+    encoding: Encoding
+    tensors: dict[str, str]
+    """ONNX tensor names under the keys `values`, `indices` and `lengths`."""
+    shape: tuple[int | None, ...]
+    """The shape of one sample. None is a free dimension."""
+    dtype: str
+    axis: str | None = None
+    """The sequence axis, in the layouts `frames`, `sequence` and `packed`."""
+    recurrent: bool = False
+    """State that belongs to one stream of chunks, a row per sequence. Left out, the sequences start anew."""
+    initial: tuple[int, ...] | None = None
+    """For the `rng` input, the seed and offset that the model was saved with."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Entry, ...]
+    outputs: tuple[Entry, ...]
+    mixes_batch: bool = False
+    """Whether a sample's result can depend on the other samples of its batch."""
+    batch_size: int | None = None
+    """The only batch size that the file takes, if it was fixed."""
+    streaming: bool = False
+    version: int = VERSION
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None}))
+
+    @staticmethod
+    def from_json(text: str) -> Signature:
+        stored = _known(Signature, json.loads(text))
+        for side in ("inputs", "outputs"):
+            stored[side] = tuple(Entry(**_known(Entry, entry)) for entry in stored[side])
+        return Signature(**stored)
+
+
+def _known(schema: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """Later releases may add fields."""
+    names = {field.name for field in fields(schema)}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items() if key in names}
