@@ -1,0 +1,278 @@
+"""Checks the values that a caller gives and turns them into the tensors of an exported file."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cntk2onnx_runtime.errors import InputError
+from cntk2onnx_runtime.signature import Entry
+from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse
+from cntk2onnx_runtime.values import BATCH_AXIS, PackedValue, is_resident, pad, shape_of, to_array, unpad
+
+_ORT_TYPES = {"float32": "tensor(float)", "float64": "tensor(double)"}
+
+
+class Input:
+    """One input of a model, with everything that does not depend on the value worked out once.
+
+    A value is first split into rows (samples: a dense array, token ids or sparse rows) and, for sequences, lengths.
+    The rows are then put in the input's encoding, and last in its layout.
+    """
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self._dtype = np.dtype(entry.dtype)
+        self._rank = len(entry.shape)
+        self._size = None if None in entry.shape else math.prod(size or 0 for size in entry.shape)
+        self._dense = entry.encoding == "dense"
+        self._takes_sequences = entry.layout in ("frames", "sequence", "packed")
+        self._needs_sequences = entry.layout in ("sequence", "packed")
+
+    def encode(self, value: Any, tensors: dict[str, Any]) -> tuple[int, Array | None]:
+        """Adds the input's tensors. Returns the number of rows and, if the value holds sequences, their lengths."""
+        try:
+            return self._encode(value, tensors)
+        except (ValueError, TypeError, AttributeError) as error:  # Numpy's own, on ragged or mixed lists.
+            raise InputError(
+                f"input {self.entry.name!r} got {describe(value)}: {error}. It takes {self._wanted()}"
+            ) from None
+
+    def _encode(self, value: Any, tensors: dict[str, Any]) -> tuple[int, Array | None]:
+        layout, names = self.entry.layout, self.entry.tensors
+        if layout == "static":
+            self._encode_static(value, tensors)
+            return 1, None
+        rows, padded, lengths = self._split(value)
+        if lengths is not None:
+            if not len(lengths):
+                raise ValueError("the batch is empty")
+            if np.count_nonzero(lengths) != len(lengths):
+                raise ValueError(f"sequence {lengths.argmin()} is empty")
+            if not self._takes_sequences:
+                if lengths.max() != 1:
+                    raise ValueError("the input has no sequence axis")
+                rows, padded, lengths = rows if padded is None else to_array(padded)[:, 0], None, None
+        if padded is not None:
+            assert lengths is not None
+            shape = shape_of(padded)
+            # A model may take the longest length from the time axis, so spare padding has to go.
+            if layout == "sequence" and self._dense and shape[1] == lengths.max():
+                tensors[names["values"]], tensors[names["lengths"]] = self._dense_tensor(padded, 2), lengths
+                return int(lengths.sum()), lengths
+            rows = unpad(to_array(padded), lengths)
+        count = len(rows) if isinstance(rows, np.ndarray | SparseRows) else shape_of(rows)[0]
+        if not count:
+            raise ValueError("the batch is empty")
+        parts = self._encode_rows(rows)
+        if self._needs_sequences:
+            assert lengths is not None
+            tensors[names["lengths"]] = lengths
+            if layout == "sequence":
+                parts = {key: pad(to_array(part), lengths) for key, part in parts.items()}
+        for key, part in parts.items():
+            tensors[names[key]] = part
+        return count, lengths
+
+    def _encode_static(self, value: Any, tensors: dict[str, Any]) -> None:
+        if isinstance(value, PackedValue):
+            value = value.data if value.dynamic_axes else value.held()[0]
+        if self._dense and not is_sparse(value):
+            tensors[self.entry.tensors["values"]] = self._dense_tensor(
+                value if is_resident(value) else np.asarray(value), 0
+            )
+            return
+        rows = self._whole_samples(SparseRows.of(value), None)[0] if is_sparse(value) else to_array(value)[None]
+        if len(rows) != 1:
+            raise ValueError("the input has no batch axis")
+        for key, part in self._encode_rows(rows).items():
+            tensors[self.entry.tensors[key]] = part[0, ...]
+
+    def _split(self, value: Any) -> tuple[Any, Any, Array | None]:
+        """The value as (rows, None, lengths or None) or as (None, padded, lengths)."""
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return self._split_tensor(value, value.shape, value.dtype.kind)
+        if isinstance(value, tuple) and _is_padded_pair(value):
+            value = PackedValue.from_padded(*value)
+        if isinstance(value, PackedValue):
+            return self._split_packed(value)
+        if isinstance(value, list | tuple | np.ndarray):
+            return self._split_list(value)
+        if is_sparse(value):
+            rows, _ = self._whole_samples(SparseRows.of(value), None)
+            return rows, None, np.array([len(rows)], np.int64) if self._needs_sequences else None
+        if is_resident(value):
+            return self._split_tensor(value, shape_of(value), "i" if "int" in value.data_type() else "f")
+        array = np.asarray(value)
+        return self._split_tensor(array, array.shape, array.dtype.kind)
+
+    def _split_packed(self, value: PackedValue) -> tuple[Any, Any, Array | None]:
+        rows, padded = value.held()
+        if not value.dynamic_axes:
+            return self._split(rows)
+        lengths: Array | None = value.lengths
+        if isinstance(rows, SparseRows):
+            rows, lengths = self._whole_samples(rows, lengths)
+        if value.dynamic_axes == (BATCH_AXIS,) and not self._needs_sequences:
+            lengths = None
+        return rows, padded, lengths
+
+    def _split_tensor(self, tensor: Any, shape: tuple[int, ...], kind: str) -> tuple[Any, Any, Array | None]:
+        """As in CNTK, an array that lacks dynamic axes lacks the outer ones: it is one sequence, or one sample."""
+        leading = len(shape) - self._sample_rank(shape, kind)
+        if leading == 2 and self._takes_sequences:
+            return None, tensor, np.full(shape[0], shape[1], np.int64)
+        if leading == 0:
+            tensor = to_array(tensor)[None]
+        elif leading != 1:
+            raise ValueError("the number of axes does not fit")
+        return tensor, None, np.array(shape_of(tensor)[:1], np.int64) if self._needs_sequences else None
+
+    def _split_list(self, items: Any) -> tuple[Any, Any, Array | None]:
+        if not len(items):
+            raise ValueError("the batch is empty")
+        first = items[0]
+        if is_sparse(first):
+            rows, lengths = self._whole_samples(*SparseRows.stack(items))
+            return rows, None, lengths
+        first = np.asarray(first)
+        if self._takes_sequences and not first.size and first.ndim:
+            raise ValueError("sequence 0 is empty")
+        if self._takes_sequences and first.ndim > self._sample_rank(first.shape, first.dtype.kind):
+            lengths = np.fromiter(map(len, items), np.int64, len(items))
+            if np.count_nonzero(lengths) != len(lengths):
+                return None, None, lengths
+            return np.concatenate(items), None, lengths
+        if self._needs_sequences and first.ndim == 1 and self.entry.shape == (1,):
+            return self._split_list([np.asarray(item)[:, None] for item in items])
+        if self._needs_sequences and not first.ndim:
+            return self._split(np.asarray(items))
+        return np.asarray(items), None, np.ones(len(items), np.int64) if self._needs_sequences else None
+
+    def _sample_rank(self, shape: tuple[int, ...], kind: str) -> int:
+        """How many trailing axes of a tensor belong to a sample: none, where it holds one number for each."""
+        if self._dense:
+            return (
+                0
+                if self.entry.shape == (1,) and len(shape) == 1 and shape != (1,) and not self._needs_sequences
+                else self._rank
+            )
+        if kind in "iu" and not (len(shape) > max(self._rank, 2) and self._fits(shape[-self._rank :])):
+            return 0
+        return self._rank
+
+    def _whole_samples(self, rows: SparseRows, lengths: Array | None) -> tuple[SparseRows, Array | None]:
+        """A matrix has a row per flattened sample or, as CNTK has it, rows as wide as the sample's last axis."""
+        width = rows.shape[1]
+        if self._size is None and self._rank != 1:
+            raise ValueError("a sparse matrix does not tell the size of a free dimension")
+        if self._size in (width, None):
+            return rows, lengths
+        assert self._size is not None
+        if self.entry.shape[-1:] != (width,):
+            raise ValueError(f"the rows are {width} wide, not {self._size}")
+        group = self._size // width
+        if len(rows) % group or (lengths is not None and (lengths % group).any()):
+            raise ValueError(f"the rows do not make whole samples of {group} rows each")
+        _check_range(rows.indices, width)
+        return rows.join_rows(group), None if lengths is None else lengths // group
+
+    def _encode_rows(self, rows: Any) -> dict[str, Any]:
+        if isinstance(rows, SparseRows):
+            _check_range(rows.indices, rows.shape[1])
+            if self._dense:
+                shape = rows.shape[1:] if self._size is None else self.entry.shape
+                return {"values": self._numbers(rows.toarray()).reshape(len(rows), *shape)}  # type: ignore[arg-type]
+        elif self._dense:
+            return {"values": self._dense_tensor(rows, 1)}
+        else:
+            rows = to_array(rows)
+            if rows.ndim == 1 and rows.dtype.kind in "iu":
+                return self._encode_ids(rows)
+            rows = SparseRows.from_dense(self._dense_tensor(rows, 1).reshape(len(rows), -1))
+        if self.entry.encoding == "ids":
+            return {"indices": _one_hot_ids(rows)}
+        indices, values = rows.tables()
+        return {"indices": indices.astype(np.int64, copy=False), "values": self._numbers(values)}
+
+    def _encode_ids(self, ids: Array) -> dict[str, Any]:
+        if self._size is None:
+            raise ValueError("token ids do not tell the size of a free dimension")
+        _check_range(ids, self._size)
+        ids = ids.astype(np.int64, copy=False)
+        if self.entry.encoding == "ids":
+            return {"indices": ids}
+        return {"indices": ids[:, None], "values": np.ones((len(ids), 1), self._dtype)}
+
+    def _dense_tensor(self, tensor: Any, leading: int) -> Any:
+        if isinstance(tensor, np.ndarray):
+            tensor = self._numbers(tensor)
+            if self.entry.shape == (1,) and tensor.ndim == leading:
+                tensor = tensor[..., None]
+            sample = tensor.shape[leading:]
+        else:
+            if tensor.data_type() != _ORT_TYPES.get(self.entry.dtype, f"tensor({self.entry.dtype})"):
+                raise ValueError(f"it holds a {tensor.data_type()}, and an OrtValue is not converted")
+            sample = shape_of(tensor)[leading:]
+        if sample != self.entry.shape and not self._fits(sample):
+            raise ValueError(f"a sample has shape {sample}")
+        return tensor
+
+    def _numbers(self, array: Array) -> Array:
+        if array.dtype == self._dtype:
+            return array
+        if array.dtype.kind not in ("biuf" if self._dtype.kind == "f" else "biu"):
+            raise ValueError(f"{array.dtype} cannot be converted to {self._dtype}")
+        return array.astype(self._dtype)
+
+    def _fits(self, sample: tuple[int, ...]) -> bool:
+        return len(sample) == self._rank and all(
+            size > 0 if wanted is None else size == wanted
+            for size, wanted in zip(sample, self.entry.shape, strict=True)
+        )
+
+    def _wanted(self) -> str:
+        leading = {"static": [], "batch": ["batch"], "frames": ["batch"]}.get(self.entry.layout, ["time"])
+        axes = ", ".join([*leading, *("any" if size is None else str(size) for size in self.entry.shape)])
+        forms = f"[{axes}] {self._dtype}"
+        if not self._dense:
+            forms += f", dense or CSR, or [{', '.join(leading)}] integer ids below {self._size}"
+        return f"a list of sequences, each {forms}" if self._needs_sequences else forms
+
+
+def describe(value: Any) -> str:
+    """A value's kind and shape, for a message."""
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    if is_sparse(value) or is_resident(value):
+        return f"{'a sparse matrix' if is_sparse(value) else 'an OrtValue'} with shape {shape_of(value)}"
+    if isinstance(value, list | tuple):
+        first = value[0] if value else None
+        detail = f", the first {describe(first)}" if hasattr(first, "shape") else ""
+        return f"a {type(value).__name__} of {len(value)}{detail}"
+    return repr(value) if isinstance(value, PackedValue) else f"a value of type {type(value).__name__}"
+
+
+def _is_padded_pair(value: tuple[Any, ...]) -> bool:
+    """Two sequences would have as many axes as each other."""
+    if len(value) != 2 or is_sparse(value[0]):
+        return False
+    return (is_resident(value[0]) or np.ndim(value[0]) > 1) and np.ndim(value[1]) == 1
+
+
+def _check_range(indices: Array, size: int) -> None:
+    # Seen as unsigned, a negative index is a huge one, so one pass finds both faults.
+    if len(indices) and indices.astype(np.uint64).max() >= size:
+        raise ValueError(f"index {indices[(indices < 0) | (indices >= size)][0]} is outside 0 to {size - 1}")
+
+
+def _one_hot_ids(rows: SparseRows) -> Array:
+    if not (rows.has_one_per_row and (rows.data == 1).all()):
+        indices, values = rows.tables()
+        wrong = (np.count_nonzero(values, axis=1) != 1) | (values.sum(1) != 1)
+        if wrong.any():
+            raise ValueError(f"row {wrong.argmax()} is not one-hot, and the model was exported to take token ids")
+        return indices[values != 0].astype(np.int64)
+    return rows.indices.astype(np.int64, copy=False)

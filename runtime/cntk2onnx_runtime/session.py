@@ -1,0 +1,239 @@
+"""Runs an exported model on values as CNTK's Python API takes them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from cntk2onnx_runtime.backend import Backend, Model, OrtBackend
+from cntk2onnx_runtime.errors import InputError, SetupError
+from cntk2onnx_runtime.inputs import Input
+from cntk2onnx_runtime.signature import Entry
+from cntk2onnx_runtime.sparse import Array
+from cntk2onnx_runtime.values import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, PackedValue, shape_of, to_array
+
+_CARRIED_ROLES = ("state", "rng")
+Lengths = dict[str | None, Array]
+"""The sequence lengths on each axis of a call."""
+
+
+class Session:
+    """An exported model, loaded once and safe to call from many threads.
+
+    `model` is the path of an ONNX file, its bytes or an onnx.ModelProto. `device` is "cpu", "cuda" or "cuda:N".
+    `threads` limits the threads that one call uses.
+    """
+
+    def __init__(self, model: Model, device: str = "cpu", threads: int | None = None) -> None:
+        self._attach(OrtBackend(model, device, threads), device)
+
+    @classmethod
+    def from_backend(cls, backend: Backend, device: str = "cpu") -> Self:
+        """A session on something other than a single ONNX file."""
+        session = cls.__new__(cls)
+        session._attach(backend, device)
+        return session
+
+    def _attach(self, backend: Backend, device: str) -> None:
+        self.signature = signature = backend.signature
+        self.device = device
+        self._backend = backend
+        self._inputs = [Input(entry) for entry in signature.inputs if entry.role not in _CARRIED_ROLES]
+        self._outputs = [entry for entry in signature.outputs if entry.role not in _CARRIED_ROLES]
+        self._state_inputs = {
+            entry.name: Input(entry)
+            for entry in signature.inputs
+            if entry.role in _CARRIED_ROLES and not entry.recurrent
+        }
+        self._carried = self._links(recurrent=False)
+        self._lock = threading.Lock()
+        self._state: dict[str, Any] = {}
+        self.restore_state({})
+
+    def _links(self, recurrent: bool) -> dict[str, str]:
+        """For each carried input tensor, the output tensor that holds its next value."""
+        following = {(entry.role, entry.id): entry.tensors["values"] for entry in self.signature.outputs}
+        return {
+            entry.tensors["values"]: following[entry.role, entry.id]
+            for entry in self.signature.inputs
+            if entry.role in _CARRIED_ROLES and entry.recurrent == recurrent and (entry.role, entry.id) in following
+        }
+
+    def run(self, inputs: Mapping[str, Any], *, keep_on_device: bool = False) -> dict[str, Any]:
+        """The outputs by name: an array each, or a PackedValue for sequences.
+
+        With `keep_on_device` the arrays are OrtValues on the session's device, which any session takes as inputs.
+        """
+        tensors, lengths = self._encode(inputs)
+        return self._decode(self._execute(tensors, self._result_tensors(keep_on_device)), lengths)
+
+    def check(self, inputs: Mapping[str, Any]) -> None:
+        """Raises the InputError that `run` would, without running."""
+        self._encode(inputs)
+
+    def stream(self) -> Stream:
+        """A new, independent stream of chunks."""
+        if not self.signature.streaming:
+            raise SetupError("the model does not expose its recurrent state: convert it with --streaming")
+        return Stream(self)
+
+    def save_state(self) -> dict[str, Array]:
+        """A copy of the random and assigned state, by name. A variable that still has the file's value is left out."""
+        with self._lock:
+            names = {state.entry.tensors["values"]: name for name, state in self._state_inputs.items()}
+            return {names[tensor]: to_array(value).copy() for tensor, value in self._state.items()}
+
+    def restore_state(self, state: Mapping[str, Any]) -> None:
+        """Sets the random and assigned state. Whatever `state` leaves out returns to the file's value."""
+        if unknown := [name for name in state if name not in self._state_inputs]:
+            raise InputError(f"the model has no state {_names(unknown)}; its state is {_names(self._state_inputs)}")
+        tensors: dict[str, Any] = {}
+        for name, variable in self._state_inputs.items():
+            if name in state:
+                variable.encode(state[name], tensors)
+            elif variable.entry.role == "rng":
+                tensors[variable.entry.tensors["values"]] = _saved_rng(variable.entry)
+        copies = {name: to_array(tensor).copy() for name, tensor in tensors.items()}
+        with self._lock:
+            self._state = copies
+
+    def _encode(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Lengths]:
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"inputs are a dictionary with the keys {self._input_names()}, not {type(inputs).__name__}"
+            )
+        if len(inputs) != len(self._inputs):
+            inputs = self._by_name(inputs)
+        tensors: dict[str, Any] = {}
+        lengths: Lengths = {}
+        sizes: dict[str | None, tuple[int, str]] = {}
+        for model_input in self._inputs:
+            entry = model_input.entry
+            if entry.name not in inputs:
+                inputs = self._by_name(inputs)
+            rows, given = model_input.encode(inputs[entry.name], tensors)
+            if entry.layout == "static":
+                continue
+            batch = rows if given is None or entry.layout == "frames" else len(given)
+            if self.signature.batch_size not in (None, batch):
+                raise InputError(
+                    f"input {entry.name!r} got a batch of {batch}, "
+                    f"but the model was exported for a batch of {self.signature.batch_size}"
+                )
+            if entry.layout != "frames":
+                _agree(sizes, None, batch, entry, "a batch of {}")
+            if given is not None and lengths.setdefault(entry.axis, given) is not given:
+                _check_same_lengths(entry, given, lengths[entry.axis], sizes[entry.axis or ""][1])
+            if entry.layout != "batch":
+                _agree(sizes, entry.axis or "", rows, entry, "{} frames")
+        return tensors, lengths
+
+    def _by_name(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The less usual keys: an input's id, and its lengths tensor beside padded data."""
+        named, unused, missing = {}, dict.fromkeys(inputs), []
+        for entry in (model_input.entry for model_input in self._inputs):
+            key = entry.name if entry.name in inputs else entry.id
+            if key not in inputs:
+                missing.append(entry.name)
+                continue
+            named[entry.name] = inputs[key]
+            unused.pop(key, None)
+            if (lengths := entry.tensors.get("lengths")) in inputs and isinstance(inputs[key], np.ndarray):
+                named[entry.name] = (inputs[key], inputs[lengths])
+                unused.pop(lengths, None)
+        faults = [
+            f"{fault} {_names(names)}"
+            for fault, names in (("unknown input", unused), ("no value for input", missing))
+            if names
+        ]
+        if faults:
+            raise InputError(f"{' and '.join(faults)}; the model takes {self._input_names()}")
+        return named
+
+    def _input_names(self) -> str:
+        return _names([model_input.entry.name for model_input in self._inputs])
+
+    def _result_tensors(self, wanted: bool) -> list[str]:
+        return [entry.tensors["values"] for entry in self._outputs] if wanted else []
+
+    def _execute(self, tensors: dict[str, Any], resident: list[str]) -> Mapping[str, Any]:
+        if not self._state_inputs:
+            return self._backend.run(tensors, resident)
+        # On the CPU, arrays already share ONNX Runtime's memory in both directions.
+        if self.device != "cpu":
+            resident = [*resident, *self._carried.values()]
+        with self._lock:
+            results = self._backend.run(self._state | tensors, resident)
+            self._state.update((name, results[output]) for name, output in self._carried.items())
+        return results
+
+    def _decode(self, results: Mapping[str, Any], lengths: Lengths) -> dict[str, Any]:
+        outputs = {}
+        for entry in self._outputs:
+            value = results[entry.tensors["values"]]
+            axes = (BATCH_AXIS, entry.axis or DEFAULT_SEQUENCE_AXIS)
+            if entry.layout == "packed":
+                value = PackedValue._unchecked(value, None, results[entry.tensors["lengths"]], axes)
+            elif entry.layout == "sequence":
+                value = PackedValue._unchecked(None, value, results[entry.tensors["lengths"]], axes)
+            elif entry.layout == "frames" and entry.axis in lengths:
+                value = PackedValue._unchecked(value, None, lengths[entry.axis], axes)
+            outputs[entry.name] = value
+        return outputs
+
+
+class Stream:
+    """Feeds a batch of sequences chunk by chunk. The results are those of the whole sequences, cut at the same places."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._carried = session._links(recurrent=True)
+        self._lock = threading.Lock()
+        self._state: dict[str, Any] = {}
+
+    def feed(self, chunks: Mapping[str, Any], *, keep_on_device: bool = False) -> dict[str, Any]:
+        """Takes the next frames of every sequence, as `Session.run` takes whole ones."""
+        session = self._session
+        tensors, lengths = session._encode(chunks)
+        resident = session._result_tensors(keep_on_device)
+        if session.device != "cpu":
+            resident += self._carried.values()
+        with self._lock:
+            if self._state and lengths:
+                before, now = shape_of(next(iter(self._state.values())))[0], len(next(iter(lengths.values())))
+                if before != now:
+                    raise InputError(f"the stream holds {before} sequences and got {now}; reset it to start others")
+            results = session._execute(self._state | tensors, resident)
+            self._state = {name: results[output] for name, output in self._carried.items()}
+        return session._decode(results, lengths)
+
+    def reset(self) -> None:
+        """The next chunk starts new sequences."""
+        with self._lock:
+            self._state = {}
+
+
+def _saved_rng(entry: Entry) -> Array:
+    """CNTK's seeds are unsigned; the tensor holds the same bits."""
+    return np.array([number % 2**64 for number in entry.initial or (0, 0)], np.uint64).view(np.int64)
+
+
+def _agree(sizes: dict[str | None, tuple[int, str]], axis: str | None, size: int, entry: Entry, unit: str) -> None:
+    wanted, other = sizes.setdefault(axis, (size, entry.name))
+    if size != wanted:
+        raise InputError(f"input {entry.name!r} got {unit.format(size)}, but {other!r} got {unit.format(wanted)}")
+
+
+def _check_same_lengths(entry: Entry, given: Array, wanted: Array, other: str) -> None:
+    if given.tobytes() != wanted.tobytes():
+        raise InputError(
+            f"input {entry.name!r} got sequences of lengths {np.array2string(given, threshold=16)}, but it shares "
+            f"its axis with {other!r}, which got {np.array2string(wanted, threshold=16)}"
+        )
+
+
+def _names(names: Collection[Any]) -> str:
+    return ", ".join(map(repr, names)) or "none"

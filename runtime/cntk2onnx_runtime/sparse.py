@@ -1,0 +1,121 @@
+"""Sparse rows, without SciPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def is_sparse(value: object) -> bool:
+    """Whether this is SparseRows or any SciPy sparse matrix."""
+    return hasattr(value, "tocsr")
+
+
+def offsets(counts: Array) -> Array:
+    """Where each run of `counts` items starts, and where the last one ends."""
+    result = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=result[1:])
+    return result
+
+
+class SparseRows:
+    """A [rows, width] matrix whose row i holds the next `counts[i]` entries of `indices` and `data`.
+
+    It has the attributes of a SciPy CSR matrix that describe one. Entries with the same index add up.
+    """
+
+    def __init__(self, counts: Array, indices: Array, data: Array, width: int) -> None:
+        self.counts = counts
+        self.indices = indices
+        self.data = data
+        self.shape = (len(counts), width)
+
+    @staticmethod
+    def stack(matrices: Sequence[Any]) -> tuple[SparseRows, Array]:
+        """The rows of equally wide sparse matrices end to end, and how many rows each matrix has."""
+        if len(matrices) == 1:
+            rows = SparseRows.of(matrices[0])
+            return rows, np.array([len(rows)], np.int64)
+        matrices = [matrix if matrix.format == "csr" else matrix.tocsr() for matrix in matrices]
+        widths = {matrix.shape[-1] for matrix in matrices}
+        if len(widths) > 1:
+            raise ValueError(f"sparse matrices of different widths {sorted(widths)}")
+        pointers = [matrix.indptr for matrix in matrices]
+        sizes = np.fromiter(map(len, pointers), np.int64, len(pointers))
+        joined = np.concatenate(pointers)
+        within = np.ones(len(joined) - 1, bool)
+        within[sizes.cumsum()[:-1] - 1] = False
+        indices = np.concatenate([matrix.indices for matrix in matrices])
+        data = np.concatenate([matrix.data for matrix in matrices])
+        return SparseRows((joined[1:] - joined[:-1])[within], indices, data, widths.pop()), sizes - 1
+
+    @staticmethod
+    def of(matrix: Any) -> SparseRows:
+        if isinstance(matrix, SparseRows):
+            return matrix
+        matrix = matrix.tocsr()
+        pointers = matrix.indptr
+        return SparseRows(pointers[1:] - pointers[:-1], matrix.indices, matrix.data, matrix.shape[-1])
+
+    @staticmethod
+    def from_dense(matrix: Array) -> SparseRows:
+        rows, columns = np.nonzero(matrix)
+        return SparseRows(np.bincount(rows, minlength=len(matrix)), columns, matrix[rows, columns], matrix.shape[1])
+
+    format = "csr"
+
+    @cached_property
+    def indptr(self) -> Array:
+        return offsets(self.counts)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def has_one_per_row(self) -> bool:
+        return len(self.indices) == len(self.counts) == np.count_nonzero(self.counts)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> SparseRows:
+        start, stop, step = rows.indices(len(self))
+        if step != 1:
+            raise IndexError("sparse rows are sliced without a step")
+        entries = slice(self.indptr[start], self.indptr[stop])
+        return SparseRows(self.counts[start:stop], self.indices[entries], self.data[entries], self.shape[1])
+
+    def tocsr(self) -> SparseRows:
+        return self
+
+    def copy(self) -> SparseRows:
+        return SparseRows(self.counts.copy(), self.indices.copy(), self.data.copy(), self.shape[1])
+
+    def toarray(self) -> Array:
+        dense = np.zeros(self.shape, self.dtype)
+        np.add.at(dense, (self._row_of_entry(), self.indices), self.data)
+        return dense
+
+    def join_rows(self, group: int) -> SparseRows:
+        """Every `group` rows laid side by side as one."""
+        indices = self.indices + self._row_of_entry() % group * self.shape[1]
+        return SparseRows(self.counts.reshape(-1, group).sum(1), indices, self.data, self.shape[1] * group)
+
+    def tables(self) -> tuple[Array, Array]:
+        """Indices and values as [rows, k] tables, as the `sparse` encoding has them. Unused slots hold zeros."""
+        if self.has_one_per_row:
+            return self.indices[:, None], self.data[:, None]
+        used = np.arange(self.counts.max(initial=1)) < self.counts[:, None]
+        indices, values = np.zeros(used.shape, np.int64), np.zeros(used.shape, self.dtype)
+        indices[used], values[used] = self.indices, self.data
+        return indices, values
+
+    def _row_of_entry(self) -> Array:
+        return np.repeat(np.arange(len(self)), self.counts)
