@@ -5,9 +5,8 @@ import functools
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper
-
 from cntk2onnx_custom_ops import DOMAINS, function_protos
+from onnx import helper
 
 
 @functools.cache

@@ -45,11 +45,9 @@ def _function_proto(domain: str, name: str) -> onnx.FunctionProto:
     if not isinstance(script, onnxscript.OnnxFunction):
         raise ValueError(f"The domain {domain} has no op {name!r}.")
     function: onnx.FunctionProto = script.to_function_proto()
-    # Both would tie the function to one element type or one machine, and IR version 8 has neither.
+    # onnxscript reads a bare annotation such as INT64 as a scalar, and IR version 8 has no such field.
     function.ClearField("value_info")
-    function.ClearField("metadata_props")
     for node in function.node:
-        node.ClearField("metadata_props")
         # ONNX has no assertion. A runtime reports the name of the node that failed, so the name is the message.
         node.name = node.output[0]
     return function
