@@ -22,7 +22,6 @@ from cntk2onnx.ops.axis import BATCH_AXIS, Axis, AxisKind
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48
-_LOWEST_DIMENSION = -3  # The negative ones mean inferred, unknown and free.
 
 
 def read_dictionary(file: BinaryIO) -> dict[str, Any]:
@@ -159,7 +158,7 @@ def _shape(message: Any) -> tuple[int, ...]:
     if len(message.dimensions) > MAX_RANK:
         raise _Fault(f"a shape has {len(message.dimensions):,} dimensions, and the limit is {MAX_RANK}")
     shape = tuple(message.dimensions)[::-1]
-    if min(shape, default=0) < _LOWEST_DIMENSION or math.prod(size for size in shape if size > 0) > MAX_ELEMENTS:
+    if min(shape, default=0) < schema.LOWEST_DIMENSION or math.prod(size for size in shape if size > 0) > MAX_ELEMENTS:
         raise _Fault(f"the shape {shape} is impossible")
     return shape
 

@@ -24,6 +24,9 @@ LARGE_MAGIC = b"ktnc"
 LARGE_HEADER = struct.Struct("<4sI")
 """A file over protobuf's limit is this magic and length, the message without its numbers, and then the numbers."""
 
+LOWEST_DIMENSION = -3
+"""The negative dimensions mean inferred, unknown and free."""
+
 DTYPES: dict[int, np.dtype[Any]] = {
     1: np.dtype(np.float32),
     2: np.dtype(np.float64),

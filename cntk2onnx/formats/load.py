@@ -26,7 +26,7 @@ _OTHER_FILES = {
     re.compile(pattern, re.DOTALL): description
     for pattern, description in {
         rb"\Z": "an empty file",
-        rb"(\xef\xbb\xbf)?version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the file that it stands for",
+        rb"(\xef\xbb\xbf)?version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the real file",
         rb"PK\x03\x04": "a zip archive; unpack it first",
         rb"\x1f\x8b": "a gzip archive; unpack it first",
         rb"BZh[1-9]": "a bzip2 archive; unpack it first",
@@ -86,7 +86,7 @@ def _read(path: Path) -> Function:
 def _refuse_converted_line_ends(head: bytes) -> None:
     if head.count(b"\r\n") == head.count(b"\n") > 0:
         raise FormatError(
-            "the model was copied as text, which turned each LF byte into CR LF; fetch the original again in binary mode"
+            "the model was copied as text, which turned each LF byte into CR LF; fetch it again in binary mode"
         )
 
 

@@ -169,8 +169,9 @@ def _function(record: _Record, old_states: _Record) -> Function:
 
 
 def _attribute(stored: _Record, op: str, key: str) -> Any:
-    # A block's attributes are free-form notes that nothing computes with.
-    expected = None if op == "Block" else schema.ATTRIBUTE_TYPES.get(key)
+    if op == "Block":  # Its attributes are free-form notes that nothing computes with, so they stay as stored.
+        return stored.entries[key]
+    expected = schema.ATTRIBUTE_TYPES.get(key)
     if expected is None:
         return _plain(stored.entries[key])
     if schema.is_list(op, key):
@@ -271,7 +272,8 @@ class _Linker:
         # An output that is used before it is defined is also stored as a placeholder, which it now replaces.
         if uid in self._variables and self._variables[uid].kind is not Kind.PLACEHOLDER:
             raise self._records[function.uid].fault(f"a stored variable has the uid of its output, {uid!r}")
-        self._variables[uid] = Variable(Kind.OUTPUT, uid, function.name, owner=function)
+        suffix = schema.SECOND_OUTPUT_SUFFIXES.get(function.op, "") if index and function.name else ""
+        self._variables[uid] = Variable(Kind.OUTPUT, uid, function.name + suffix, owner=function)
         return self._variables[uid]
 
     def _look_up(self, record: _Record, uids: list[str]) -> list[Variable]:

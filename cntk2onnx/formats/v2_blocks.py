@@ -25,14 +25,14 @@ def check_nesting(root: Function, stored_count: int) -> None:
             if depth > MAX_BLOCK_DEPTH:
                 raise FormatError(f"function {owner.uid!r}: blocks are nested more than {MAX_BLOCK_DEPTH} deep")
             enclosing.append(owner)
-        functions = _same_level(inner_root)
+        functions = same_level(inner_root)
         unfolded_count += len(functions)
         if unfolded_count > limit:
             raise FormatError(f"the blocks unfold {stored_count:,} stored functions into more than {limit:,}")
         pending += [(function.block.root, function, depth + 1) for function in functions if function.block]
 
 
-def _same_level(root: Function) -> list[Function]:
+def same_level(root: Function) -> list[Function]:
     """What `root` depends on, itself included, without looking into blocks."""
     found, seen = [root], {root}
     for function in found:

@@ -27,6 +27,9 @@ OP_NUMBERS = {name: number for number, name in enumerate(OP_NAMES)}
 
 RANDOM_OPS = frozenset({"Dropout", "RandomDistribution", "RandomSample", "RandomSampleInclusionFrequency"})
 
+SECOND_OUTPUT_SUFFIXES = {"TopK": "_TopKIndexMask", "UnpackSequence": "_UnpackSequenceMask"}
+"""What CNTK adds to the name of a function to name its second output."""
+
 LEAF_KINDS = {0: Kind.INPUT, 2: Kind.PARAMETER, 3: Kind.CONSTANT, 4: Kind.PLACEHOLDER}
 
 UNKNOWN_SHAPE = (-2,)
