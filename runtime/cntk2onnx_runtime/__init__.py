@@ -1,4 +1,4 @@
-"""Runs files that cntk2onnx exported. The core needs only numpy and ONNX Runtime, which loads with the first Session."""
+"""Runs files that cntk2onnx exported. It needs only numpy and ONNX Runtime, which the first Session loads."""
 
 from __future__ import annotations
 

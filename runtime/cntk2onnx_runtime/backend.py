@@ -77,6 +77,7 @@ class OrtBackend:
         # It falls back to the CPU without raising.
         if self._device == "cuda" and _CUDA not in self._session.get_providers():
             raise _no_cuda(device, "ONNX Runtime found no such GPU, or no usable CUDA and cuDNN libraries")
+        self._ort_value = ort.OrtValue.ortvalue_from_numpy
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     @property
@@ -95,13 +96,13 @@ class OrtBackend:
 
     def _run_bound(self, tensors: Mapping[str, Any], resident: Collection[str]) -> list[Any]:
         binding = self._session.io_binding()
-        # A binding borrows an array's memory, so the arrays have to outlive the run.
-        arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items() if not is_resident(tensor)}
-        for name, tensor in tensors.items():
-            if name in arrays:
-                binding.bind_cpu_input(name, arrays[name])
-            else:
-                binding.bind_ortvalue_input(name, tensor)
+        # bind_cpu_input does not know inputs that have an initializer. These borrow the arrays for the whole run.
+        values = {
+            name: tensor if is_resident(tensor) else self._ort_value(np.asarray(tensor, order="C"))
+            for name, tensor in tensors.items()
+        }
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
         for name in self._outputs:
             binding.bind_output(name, *((self._device, self._device_id) if name in resident else ("cpu", 0)))
         self._session.run_with_iobinding(binding)

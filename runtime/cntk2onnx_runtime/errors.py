@@ -1,5 +1,12 @@
 """What can go wrong in running a model. All derive from ValueError, which the command line prints as a message."""
 
+from collections.abc import Iterable
+
+
+def quoted(names: Iterable[object]) -> str:
+    """A list of names for a message."""
+    return ", ".join(map(repr, names)) or "none"
+
 
 class SetupError(ValueError):
     """The model cannot be loaded, or ONNX Runtime or the requested device is missing."""

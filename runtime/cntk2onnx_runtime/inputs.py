@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ class Input:
         self.entry = entry
         self._dtype = np.dtype(entry.dtype)
         self._rank = len(entry.shape)
-        self._size = None if None in entry.shape else math.prod(size or 0 for size in entry.shape)
+        self._size = entry.size
         self._dense = entry.encoding == "dense"
         self._takes_sequences = entry.layout in ("frames", "sequence", "packed")
         self._needs_sequences = entry.layout in ("sequence", "packed")
@@ -121,7 +120,13 @@ class Input:
 
     def _split_tensor(self, tensor: Any, shape: tuple[int, ...], kind: str) -> tuple[Any, Any, Array | None]:
         """As in CNTK, an array that lacks dynamic axes lacks the outer ones: it is one sequence, or one sample."""
-        leading = len(shape) - self._sample_rank(shape, kind)
+        leading = len(shape) - self._rank
+        if not self._dense and kind in "iu" and len(shape) <= 1 + self._takes_sequences:
+            leading = len(shape)
+            if shape[1:] == self.entry.shape:
+                self._refuse_if_one_hot(to_array(tensor))
+        elif len(shape) == 1 and self.entry.shape == (1,):
+            leading = 1
         if leading == 2 and self._takes_sequences:
             return None, tensor, np.full(shape[0], shape[1], np.int64)
         if leading == 0:
@@ -131,37 +136,37 @@ class Input:
         return tensor, None, np.array(shape_of(tensor)[:1], np.int64) if self._needs_sequences else None
 
     def _split_list(self, items: Any) -> tuple[Any, Any, Array | None]:
+        """Each item is a sequence or, where it has no axis to spare, one sample."""
         if not len(items):
             raise ValueError("the batch is empty")
-        first = items[0]
-        if is_sparse(first):
+        if is_sparse(items[0]):
             rows, lengths = self._whole_samples(*SparseRows.stack(items))
             return rows, None, lengths
-        first = np.asarray(first)
-        if self._takes_sequences and not first.size and first.ndim:
-            raise ValueError("sequence 0 is empty")
-        if self._takes_sequences and first.ndim > self._sample_rank(first.shape, first.dtype.kind):
+        first = np.asarray(items[0])
+        if not first.ndim or not self._takes_sequences:
+            samples = np.asarray(items)
+            if samples.ndim == self._rank + 2 and samples.shape[1] == 1:
+                samples = samples[:, 0]
+            if self._rank or not self._needs_sequences:
+                return self._split_tensor(samples, samples.shape, samples.dtype.kind)
+        else:
             lengths = np.fromiter(map(len, items), np.int64, len(items))
             if np.count_nonzero(lengths) != len(lengths):
                 return None, None, lengths
-            return np.concatenate(items), None, lengths
-        if self._needs_sequences and first.ndim == 1 and self.entry.shape == (1,):
-            return self._split_list([np.asarray(item)[:, None] for item in items])
-        if self._needs_sequences and not first.ndim:
-            return self._split(np.asarray(items))
+            ids = first.ndim == 1 and not self._dense and first.dtype.kind in "iu"
+            if ids or first.ndim > self._rank or (self.entry.shape == (1,) and lengths.max() > 1):
+                rows = np.concatenate(items)
+                if ids and first.shape == self.entry.shape and (lengths == len(first)).all():
+                    self._refuse_if_one_hot(rows)
+                return rows, None, lengths
         return np.asarray(items), None, np.ones(len(items), np.int64) if self._needs_sequences else None
 
-    def _sample_rank(self, shape: tuple[int, ...], kind: str) -> int:
-        """How many trailing axes of a tensor belong to a sample: none, where it holds one number for each."""
-        if self._dense:
-            return (
-                0
-                if self.entry.shape == (1,) and len(shape) == 1 and shape != (1,) and not self._needs_sequences
-                else self._rank
+    def _refuse_if_one_hot(self, integers: Array) -> None:
+        if ((integers == 0) | (integers == 1)).all():
+            raise ValueError(
+                f"rows of {self._size} integers, all 0 or 1, could be one-hot samples or sequences of token ids; "
+                "give one-hot samples as floats, or ids as PackedValue(ids, lengths)"
             )
-        if kind in "iu" and not (len(shape) > max(self._rank, 2) and self._fits(shape[-self._rank :])):
-            return 0
-        return self._rank
 
     def _whole_samples(self, rows: SparseRows, lengths: Array | None) -> tuple[SparseRows, Array | None]:
         """A matrix has a row per flattened sample or, as CNTK has it, rows as wide as the sample's last axis."""
@@ -216,7 +221,7 @@ class Input:
             if tensor.data_type() != _ORT_TYPES.get(self.entry.dtype, f"tensor({self.entry.dtype})"):
                 raise ValueError(f"it holds a {tensor.data_type()}, and an OrtValue is not converted")
             sample = shape_of(tensor)[leading:]
-        if sample != self.entry.shape and not self._fits(sample):
+        if sample != self.entry.shape and not self.entry.fits(sample):
             raise ValueError(f"a sample has shape {sample}")
         return tensor
 
@@ -226,12 +231,6 @@ class Input:
         if array.dtype.kind not in ("biuf" if self._dtype.kind == "f" else "biu"):
             raise ValueError(f"{array.dtype} cannot be converted to {self._dtype}")
         return array.astype(self._dtype)
-
-    def _fits(self, sample: tuple[int, ...]) -> bool:
-        return len(sample) == self._rank and all(
-            size > 0 if wanted is None else size == wanted
-            for size, wanted in zip(sample, self.entry.shape, strict=True)
-        )
 
     def _wanted(self) -> str:
         leading = {"static": [], "batch": ["batch"], "frames": ["batch"]}.get(self.entry.layout, ["time"])

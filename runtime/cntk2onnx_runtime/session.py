@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from cntk2onnx_runtime.backend import Backend, Model, OrtBackend
-from cntk2onnx_runtime.errors import InputError, SetupError
+from cntk2onnx_runtime.errors import InputError, SetupError, quoted
 from cntk2onnx_runtime.inputs import Input
 from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array
@@ -89,7 +89,7 @@ class Session:
     def restore_state(self, state: Mapping[str, Any]) -> None:
         """Sets the random and assigned state. Whatever `state` leaves out returns to the file's value."""
         if unknown := [name for name in state if name not in self._state_inputs]:
-            raise InputError(f"the model has no state {_names(unknown)}; its state is {_names(self._state_inputs)}")
+            raise InputError(f"the model has no state {quoted(unknown)}; its state is {quoted(self._state_inputs)}")
         tensors: dict[str, Any] = {}
         for name, variable in self._state_inputs.items():
             if name in state:
@@ -145,7 +145,7 @@ class Session:
                 named[entry.name] = (inputs[key], inputs[lengths])
                 unused.pop(lengths, None)
         faults = [
-            f"{fault} {_names(names)}"
+            f"{fault} {quoted(names)}"
             for fault, names in (("unknown input", unused), ("no value for input", missing))
             if names
         ]
@@ -154,7 +154,7 @@ class Session:
         return named
 
     def _input_names(self) -> str:
-        return _names([model_input.entry.name for model_input in self._inputs])
+        return quoted([model_input.entry.name for model_input in self._inputs])
 
     def _result_tensors(self, wanted: bool) -> list[str]:
         return [entry.tensors["values"] for entry in self._outputs] if wanted else []
@@ -186,7 +186,7 @@ class Session:
 
 
 class Stream:
-    """Feeds a batch of sequences chunk by chunk. The results are those of the whole sequences, cut at the same places."""
+    """Feeds a batch of sequences chunk by chunk. The results are the whole sequences', cut at the same places."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -233,7 +233,3 @@ def _check_same_lengths(entry: Entry, given: Array, wanted: Array, other: str) -
             f"input {entry.name!r} got sequences of lengths {np.array2string(given, threshold=16)}, but it shares "
             f"its axis with {other!r}, which got {np.array2string(wanted, threshold=16)}"
         )
-
-
-def _names(names: Collection[Any]) -> str:
-    return ", ".join(map(repr, names)) or "none"

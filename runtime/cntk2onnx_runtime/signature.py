@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
@@ -34,6 +35,17 @@ class Entry:
     """State that belongs to one stream of chunks, a row per sequence. Left out, the sequences start anew."""
     initial: tuple[int, ...] | None = None
     """For the `rng` input, the seed and offset that the model was saved with."""
+
+    @property
+    def size(self) -> int | None:
+        """How many numbers a sample has, unless it has a free dimension."""
+        return None if None in self.shape else math.prod(size or 0 for size in self.shape)
+
+    def fits(self, sample_shape: tuple[int, ...]) -> bool:
+        return len(sample_shape) == len(self.shape) and all(
+            size > 0 if wanted is None else size == wanted
+            for size, wanted in zip(sample_shape, self.shape, strict=True)
+        )
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class PackedValue(Sequence[Any]):
         frames = _as_tensor(frames)
         shape = shape_of(frames)
         if lengths is not None:
-            lengths = _as_lengths(lengths)
+            lengths = as_lengths(lengths)
             if shape[:1] != (sum(lengths.tolist()),):
                 raise InputError(f"the lengths add up to {sum(lengths.tolist())}, but the frames have shape {shape}")
             if set(dynamic_axes) == {BATCH_AXIS} and (lengths != 1).any():
@@ -92,7 +92,7 @@ class PackedValue(Sequence[Any]):
     @staticmethod
     def from_padded(padded: Any, lengths: ArrayLike, *, read_only: bool = False) -> PackedValue:
         """Wraps a [batch, time, ...] tensor without copying it. The padding may hold anything."""
-        padded, lengths = _as_tensor(padded), _as_lengths(lengths)
+        padded, lengths = _as_tensor(padded), as_lengths(lengths)
         shape = shape_of(padded)
         if len(shape) < 2 or shape[0] != len(lengths) or shape[1] < lengths.max(initial=0):
             raise InputError(
@@ -116,7 +116,7 @@ class PackedValue(Sequence[Any]):
         self._held: tuple[Any, Any] | None = (self._guard(frames), self._guard(padded))
         self._sample_shape = shape_of(padded)[2:] if frames is None else shape_of(frames)[lengths is not None :]
         self._unpacked: tuple[Array, Array | None] | None = None
-        self._offsets: list[int] | None = None
+        self._offsets: Array | None = None
         self._lock = threading.Lock()
 
     @property
@@ -203,6 +203,15 @@ class PackedValue(Sequence[Any]):
             raise InputError("the packed value has been erased")
         return held
 
+    def frames_of(self, start: int, stop: int) -> Any:
+        """The frames of sequences `start` to `stop`, end to end in the host's memory, packed or not."""
+        frames, padded = self._on_host()
+        if frames is None:
+            return unpad(padded[start:stop], self.lengths[start:stop])
+        if self._offsets is None:
+            self._offsets = offsets(self.lengths)
+        return frames[self._offsets[start] : self._offsets[min(stop, len(self))]]
+
     def deep_clone(self, read_only: bool | None = None) -> PackedValue:
         """An independent copy in the host's memory, packed if this one is."""
         frames, padded = (
@@ -238,9 +247,7 @@ class PackedValue(Sequence[Any]):
             return padded[index, : self.lengths[index]]
         if not self._has_sequence_axis:
             return to_array(frames[index : index + 1])[0] if is_sparse(frames) else frames[index]
-        if self._offsets is None:
-            self._offsets = offsets(self.lengths).tolist()
-        return frames[self._offsets[index] : self._offsets[index + 1]]
+        return self.frames_of(index, index + 1)
 
     def __iter__(self) -> Iterator[Any]:
         frames, _ = self._on_host()
@@ -288,7 +295,7 @@ def _as_tensor(value: Any) -> Any:
     return value if is_resident(value) else np.asarray(value)
 
 
-def _as_lengths(lengths: ArrayLike) -> Array:
+def as_lengths(lengths: ArrayLike) -> Array:
     """Always a copy: the caller's array may change after it has been checked."""
     given = np.asarray(lengths)
     if given.ndim != 1 or (given.size and (given.dtype.kind not in "iu" or given.astype(np.int64).min() < 0)):

@@ -1,0 +1,108 @@
+"""Parses many numbers at once, given where each starts and ends in a text.
+
+Numpy's own text parsers convert one number at a time, at a fraction of the speed of CNTK's reader. Here the numbers
+are the columns of a matrix of characters, and every step works on whole rows of it.
+"""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from cntk2onnx_runtime.sparse import Array
+
+WIDEST = 32
+"""Longer numbers take the slow path. A text needs this many spare bytes at its end."""
+
+_MOST_INTEGER_DIGITS = 19
+_NUMBER = re.compile(rb"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(256)])
+
+
+class MalformedNumber(ValueError):
+    def __init__(self, position: int) -> None:
+        super().__init__(f"number {position} is malformed")
+        self.position = position
+
+
+def parse_integers(text: Array, starts: Array, ends: Array) -> Array:
+    """Runs of digits, exactly, as uint64."""
+    sizes = ends - starts
+    characters, inside = _characters(text, starts, sizes)
+    digits = characters - ord("0")
+    wrong = ((digits > 9) & inside).any(0) | (sizes < 1) | (sizes > _MOST_INTEGER_DIGITS)
+    if wrong.any():
+        raise MalformedNumber(int(wrong.argmax()))
+    return _value(digits, inside).astype(np.uint64)
+
+
+def parse_reals(text: Array, starts: Array, ends: Array) -> Array:
+    """Decimal numbers, in a dtype that holds them: exact up to 15 digits, and within two ulps of a double beyond."""
+    sizes = ends - starts
+    characters, inside = _characters(text, starts, sizes)
+    digits = characters - ord("0")
+    is_digit = (digits <= 9) & inside
+    if (is_digit == inside).all() and sizes.min(initial=1) > 0 and len(characters) <= _MOST_INTEGER_DIGITS:
+        return _value(digits, inside)
+
+    characters *= inside
+    place = np.arange(len(characters), dtype=np.uint8)[:, None]
+    is_point, is_mark = characters == ord("."), characters | 0x20 == ord("e")
+    is_minus = characters == ord("-")
+    is_sign = is_minus | (characters == ord("+"))
+    points, marks = _count(is_point), _count(is_mark)
+    mark = np.where(marks, _count(is_mark * place), np.uint8(WIDEST))
+    point = np.where(points, _count(is_point * place), mark)
+    in_mantissa = is_digit & (place < mark)
+    mantissa_digits = _count(in_mantissa)
+    known = _count(is_digit) + points + marks + is_sign[0] + _count(is_sign[1:] & is_mark[:-1])
+    regular = (known == sizes) & (points <= 1) & (marks <= 1) & (point <= mark) & (mantissa_digits > 0)
+
+    values = _value(digits, in_mantissa, np.float64).astype(np.float64, copy=False)
+    decimals = _count(in_mantissa & (place > point))
+    if marks.any():
+        in_exponent = is_digit & (place > mark)
+        exponent = np.minimum(_value(digits, in_exponent, np.float64).astype(np.float64), 999).astype(np.int64)
+        exponent = np.where((is_minus[1:] & is_mark[:-1]).any(0), -exponent, exponent) - decimals
+        regular &= (in_exponent.any(0) == marks) & (np.abs(exponent) < len(_POWERS_OF_TEN))
+        values *= _POWERS_OF_TEN.take(exponent, mode="clip")
+        values /= _POWERS_OF_TEN.take(-exponent, mode="clip")
+    else:
+        values /= _POWERS_OF_TEN.take(decimals)
+    values *= 1 - 2 * is_minus[0].view(np.int8)
+
+    for position in np.flatnonzero(~regular).tolist():
+        word = text[starts[position] : ends[position]].tobytes()
+        if not _NUMBER.fullmatch(word):
+            raise MalformedNumber(position)
+        values[position] = float(word)
+    return values
+
+
+def _characters(text: Array, starts: Array, sizes: Array) -> tuple[Array, Array]:
+    """[place, number] characters, and which of them belong to their number."""
+    width = min(int(sizes.max(initial=1)), WIDEST)
+    characters = np.empty((width, len(starts)), np.uint8)
+    for place in range(width):
+        text[place:].take(starts, out=characters[place], mode="clip")
+    return characters, np.arange(width, dtype=np.uint8)[:, None] < np.minimum(sizes, width).astype(np.uint8)
+
+
+def _count(rows: Array) -> Array:
+    return rows.view(np.uint8).sum(0, dtype=np.uint8)  # type: ignore[no-any-return]
+
+
+def _value(digits: Array, counted: Array, widest: type = np.uint64) -> Array:
+    """The number that the counted digits of each column spell. Rows merge in pairs, in the narrowest type that fits."""
+    values, scales = digits * counted, 1 + 9 * counted.view(np.uint8)
+    dtypes = iter((np.uint8, np.uint16, np.uint32, np.uint64))
+    while len(values) > 1:
+        dtype = next(dtypes, widest)
+        pairs = len(values) // 2
+        merged, merged_scales = values[::2].astype(dtype), scales[::2].astype(dtype)
+        merged[:pairs] *= scales[1::2]
+        merged[:pairs] += values[1::2]
+        merged_scales[:pairs] *= scales[1::2]
+        values, scales = merged, merged_scales
+    return values[0]  # type: ignore[no-any-return]
