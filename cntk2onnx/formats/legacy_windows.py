@@ -1,0 +1,159 @@
+"""Legacy convolution, pooling and cropping nodes as v2 ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cntk2onnx.formats.legacy_builder import Builder, Shape, Tensor, padded, rule
+from cntk2onnx.formats.legacy_payloads import Settings
+
+_PLACEMENT = ("strides", "autoPadding", "lowerPad", "upperPad")
+
+
+def _extended(b: Builder, items: Sequence[Any], filter_rank: int, defaults: Sequence[Any]) -> tuple[Any, ...]:
+    """One item per axis: the outermost given item repeats over the filter's axes, and the others get defaults."""
+    b.require(0 < len(items) <= len(defaults), f"has the setting {items} for an input with {len(defaults)} axes")
+    items = (items[0],) * (min(filter_rank, len(defaults)) - len(items)) + tuple(items)
+    return (*defaults[: len(defaults) - len(items)], *items)
+
+
+def _window(b: Builder, spans: Shape) -> Settings:
+    """The node's window over all axes. Along those that it does not mention, it covers `spans`."""
+    window, rank = dict(b.settings), len(spans)
+    filter_rank = len(window["kernel"])
+    if window.get("image"):
+        filter_rank = 2
+        window.update(kernel=window["kernel"][-2:], strides=window["strides"][-2:])
+    for key in ("kernel", "strides"):
+        window[key] = _extended(b, window[key], filter_rank, spans)
+    for key, default in (("lowerPad", 0), ("upperPad", 0), ("dilation", 1)):
+        window[key] = _extended(b, window[key], filter_rank, (default,) * rank)
+    for key, flag in (("autoPadding", False), ("sharing", True)):
+        window[key] = list(_extended(b, window[key], filter_rank, (flag,) * rank))
+    b.require(all(window["kernel"] + window["strides"] + window["maps"]), "has a kernel, stride or map count of 0")
+    return window
+
+
+def _placement(window: Settings) -> Settings:
+    return {key: window[key] for key in _PLACEMENT}
+
+
+def _positions(shape: Shape, window: Settings) -> Shape:
+    """How many windows fit along each axis."""
+    counts = []
+    axes = zip(shape, window["kernel"], window["dilation"], *_placement(window).values(), strict=True)
+    for size, kernel, dilation, stride, automatic, lower, upper in axes:
+        room = size - 1 if automatic else size + lower + upper - (kernel - 1) * dilation - 1
+        counts.append((room + (stride - 1) * window["ceilOutDim"]) // stride + 1)
+    return tuple(counts)
+
+
+def _transposed_shape(shape: Shape, maps: int, window: Settings) -> Shape:
+    axes = zip((shape[0] // maps, *shape[1:]), window["kernel"], *_placement(window).values(), strict=True)
+    return tuple(
+        (size - 1) * stride + (1 if automatic else kernel - lower - upper)
+        for size, kernel, stride, automatic, lower, upper in axes
+    )
+
+
+def _convolve(b: Builder, kernels: Tensor, x: Tensor, window: Settings) -> Tensor:
+    maps = math.prod(window["maps"])
+    if not window["transpose"]:
+        channels, *sizes = _positions(x.shape, window)
+        shape = (channels * maps, *sizes)
+    elif any(window["outputShape"]):
+        shape = window["outputShape"]
+    else:
+        shape = _transposed_shape(x.shape, maps, window)
+    attributes = {key: window[key] for key in ("sharing", "dilation", "transpose", "outputShape")}
+    return b.apply("Convolution", [kernels, x], shape, maxTempMemSizeInSamples=0, **_placement(window), **attributes)
+
+
+def _pool(b: Builder, x: Tensor, window: Settings) -> Tensor:
+    attributes = {key: window[key] for key in ("poolingType", "ceilOutDim", "includePad")}
+    shape = _positions(x.shape, window)
+    return b.apply("Pooling", [x], shape, poolingWindowShape=window["kernel"], **_placement(window), **attributes)
+
+
+def _require_image(b: Builder, x: Tensor) -> None:
+    b.require(x.rank == 3, f"needs an image, but its input has the shape {x.shape}")
+
+
+def _from_hwc(b: Builder, x: Tensor) -> Tensor:
+    """[channels, width, height]. The HWC engine walks rows faster than columns, whatever the declared shape says."""
+    height, width, channels = x.shape
+    return b.transpose(b.reshape(x, (width, height, channels)), (2, 0, 1))
+
+
+def _to_hwc(b: Builder, x: Tensor) -> Tensor:
+    channels, width, height = x.shape
+    return b.reshape(b.transpose(x, (1, 2, 0)), (height, width, channels))
+
+
+def _width_first(window: Settings) -> Settings:
+    return window | {key: (window[key][0], window[key][2], window[key][1]) for key in ("kernel", "strides")}
+
+
+def _hwc_convolution(b: Builder, weights: Tensor, x: Tensor) -> Tensor:
+    x = _from_hwc(b, x)
+    window = _width_first(_window(b, x.shape))
+    if window["autoPadding"][-1]:  # This engine pads by half a kernel, also where the others would not.
+        lower, upper = [0], [0]
+        for size, kernel, stride in list(zip(x.shape, window["kernel"], window["strides"], strict=True))[1:]:
+            last_centre = size - (kernel % 2 if b.node.version < 5 else 1)
+            lower.append(kernel // 2)
+            upper.append(max(last_centre // stride * stride + kernel - kernel // 2 - size, 0))
+        window.update(autoPadding=[False] * 3, lowerPad=tuple(lower), upperPad=tuple(upper))
+    # Here the matrix really has a row per kernel, whereas the other engines read kernels from it end to end.
+    b.require(weights.size == math.prod(window["kernel"] + window["maps"]), "has weights of the wrong size")
+    kernels = b.transpose(b.reshape(weights, (*window["kernel"], math.prod(window["maps"]))), (3, 0, 1, 2))
+    return _to_hwc(b, _convolve(b, kernels, x, window))
+
+
+@rule("Convolution")
+def _convolution(b: Builder, weights: Tensor, x: Tensor) -> Tensor:
+    if b.settings["image"]:
+        _require_image(b, x)
+    if b.settings["hwc"]:
+        plain = b.settings["image"] and not b.settings["transpose"]
+        return _hwc_convolution(b, weights, x) if plain else b.unsupported([weights, x], x.shape)
+    window = _window(b, x.shape)
+    if not all(window["sharing"]) or math.prod(window["maps"][1:]) > 1:
+        return b.unsupported([weights, x], x.shape)
+    return _convolve(b, b.view(weights, (math.prod(window["maps"]), *window["kernel"])), x, window)
+
+
+@rule("Pooling")
+def _pooling(b: Builder, x: Tensor) -> Tensor:
+    return _pool(b, x, _window(b, (1,) * x.rank))
+
+
+@rule("MaxPooling", "AveragePooling")
+def _image_pooling(b: Builder, x: Tensor) -> Tensor:
+    _require_image(b, x)
+    window = _window(b, (1, 1, 1))
+    return _to_hwc(b, _pool(b, _from_hwc(b, x), _width_first(window))) if window["hwc"] else _pool(b, x, window)
+
+
+@rule("MaxUnpooling")
+def _unpooling(b: Builder, pooled: Tensor, x: Tensor) -> Tensor:
+    window = _window(b, (1,) * x.rank)
+    attributes = {"poolingType": 0, "unpoolingWindowShape": window["kernel"], **_placement(window)}
+    return b.apply("Unpooling", [pooled, x], x.shape, **attributes)
+
+
+@rule("ROIPooling")
+def _roi_pooling(b: Builder, x: Tensor, regions: Tensor) -> Tensor:
+    _require_image(b, x)
+    shape = (padded(regions.shape, 2)[-2], x.shape[0], *b.settings["roiOutputShape"])
+    return b.apply("ROIPooling", [x, regions], shape, **b.settings)
+
+
+@rule("Crop")
+def _crop(b: Builder, x: Tensor, like: Tensor, *_ancestors: Tensor) -> Tensor:
+    """CNTK saved the offsets that it had worked out from the ancestors."""
+    offset = b.settings["offset"]
+    b.require(all(0 <= item < 2**32 for item in offset), f"has the offsets {offset}")
+    return b.apply("Crop", [x, like], x.shape[:-2] + like.shape[-2:], offset=[int(item) for item in offset])
