@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Tensor:
     shape: Shape
     dynamic: bool
     """Whether it has a batch axis."""
+    known: bool = True
+    """False from an untranslated node onwards, where the fields above mean nothing."""
 
     @property
     def size(self) -> int:
@@ -119,9 +121,9 @@ class Builder:
         self.functions.append(function)
         return self._tensor(function.outputs[0], shape, not static and any(x.dynamic for x in inputs))
 
-    def unsupported(self, inputs: Sequence[Tensor], shape: Shape, *, static: bool = False) -> Tensor:
+    def unsupported(self, *inputs: Tensor) -> Tensor:
         """Keeps the node's place under an op that nothing translates, so the rest of the model stays usable."""
-        return self.apply(f"{self.node.type}Node", inputs, shape, static=static)
+        return replace(self.apply(f"legacy {self.node.type}", inputs, ()), known=False)
 
     def elementwise(self, op: str, *inputs: Tensor) -> Tensor:
         return self.apply(op, inputs, broadcast(*(x.shape for x in inputs)))

@@ -28,7 +28,7 @@ def build_graph(nodes: dict[str, Node]) -> Function:
     delay_shapes: dict[str, Shape] = {node.name: node.settings["shape"] for node in delays}
     for _ in range(MAX_ROUNDS):
         tensors, builders = _build_nodes(order, delay_shapes)
-        found = {node.name: broadcast(*(tensors[name].shape for name in node.inputs)) for node in delays}
+        found = {node.name: _delay_shape(node, tensors) for node in delays}
         unsettled = [name for name in found if found[name] != delay_shapes[name]]
         if not unsettled:
             break
@@ -57,14 +57,22 @@ def _build_nodes(order: list[Node], delay_shapes: dict[str, Shape]) -> tuple[dic
     tensors: dict[str, Tensor] = {}
     builders = [Builder(node, names) for node in order]
     for node, builder in zip(order, builders, strict=True):
-        builder.require(_takes(node), f"has {len(node.inputs)} inputs")
+        builder.require(node.type not in RULES or _takes(node), f"has {len(node.inputs)} inputs")
         if node.type in _DELAYS:
             operand = Tensor(Variable(Kind.PLACEHOLDER, node.inputs[0]), delay_shapes[node.name], dynamic=True)
             inputs = [operand, *(tensors[name] for name in node.inputs[1:])]
         else:
             inputs = [tensors[name] for name in node.inputs]
-        tensors[node.name] = builder.finish(RULES[node.type](builder, *inputs))
+        translatable = node.type in RULES and all(x.known for x in inputs)
+        rule = RULES[node.type] if translatable else Builder.unsupported
+        tensors[node.name] = builder.finish(rule(builder, *inputs))
     return tensors, builders
+
+
+def _delay_shape(node: Node, tensors: dict[str, Tensor]) -> Shape:
+    inputs = [tensors[name] for name in node.inputs]
+    stored: Shape = node.settings["shape"]
+    return broadcast(*(x.shape for x in inputs)) if all(x.known for x in inputs) else stored
 
 
 def _takes(node: Node) -> bool:

@@ -41,7 +41,9 @@ class Node:
 ALIASES = {
     "ColumnElementTimes": "ElementTimes",
     "Delay": "PastValue",
+    "DeprecatedReshape": "LegacyReshape",
     "ErrorPrediction": "ClassificationError",
+    "Parallel": "RowStack",
     "PerDimMeanVarDeNormalizationNode": "PerDimMeanVarDeNormalization",
     "PerDimMeanVarNormalizationNode": "PerDimMeanVarNormalization",
     "ReconcileMBLayout": "ReconcileDynamicAxis",
@@ -49,20 +51,22 @@ ALIASES = {
     "RowElementTimes": "ElementTimes",
     "RowSlice": "Slice",
     "Scale": "ElementTimes",
+    "SparseLearnableParameter": "LearnableParameter",
     "Transpose": "TransposeDimensions",
+    "UnpackBatchAixs": "UnpackBatchAxis",
 }
 
 _WITHOUT_PAYLOAD = """
     Abs Acos Asin Asinh Assign Atan Atanh CRF Cast ClassBasedCrossEntropyWithSoftmax ClassificationError Clip
-    ConstantOp CosDistance CosDistanceWithNegativeSamples Cosh Cosine CrossEntropy CrossEntropyWithSoftmax DiagTimes
-    Diagonal DummyCriterion DynamicAxis ElementTimes EpochAccumulator Equal Exp ExponentialLinearUnit Floor
-    GMMLogLikelihood
-    Gather GatherPacked Greater GreaterEqual Hardmax If KhatriRaoProduct LabelsToGraph LambdaRank Less LessEqual Log
-    LogPlus LogSoftmax Logistic LookupTable MatrixL1Reg MatrixL2Reg Minus NDCG1Eval Negate NotEqual OneHot
-    OutputMultiplexer PackedIndex Padding Pass PerDimMeanVarDeNormalization PerDimMeanVarNormalization Plus Pow
-    Reciprocal ReconcileDynamicAxis RectifiedLinear ScatterPacked SequenceDecoderNode SequenceWithSoftmax Sigmoid Sin
-    Sinh Softmax Sqrt SquareError StableSigmoid StopGradient StraightThrough SumColumnElements SumElements Tan Tanh
-    ToBatchAxisNode ToSequenceLike TopK UnpackBatchAxis UserDefinedV2Function
+    ClipByValue ConstantOp CosDistance CosDistanceWithNegativeSamples Cosh Cosine CrossEntropy CrossEntropyWithSoftmax
+    CustomProxyOpNode DiagTimes Diagonal DummyCriterion DynamicAxis ElementTimes EpochAccumulator Equal Exp
+    ExponentialLinearUnit Floor GMMLogLikelihood Gather GatherPacked Greater GreaterEqual Hardmax If KhatriRaoProduct
+    LabelsToGraph LambdaRank Less LessEqual Log LogPlus LogSoftmax Logistic LookupTable MatrixL1Reg MatrixL2Reg Minus
+    NDCG1Eval Negate NotEqual OneHot OutputMultiplexer PackedIndex Padding PairNetwork Pass
+    PerDimMeanVarDeNormalization PerDimMeanVarNormalization Plus Pow RandomDistribution Reciprocal
+    ReconcileDynamicAxis RectifiedLinear ScatterPacked SequenceDecoderNode SequenceWithSoftmax Sigmoid Sin Sinh
+    Softmax Sqrt SquareError StableSigmoid StopGradient StraightThrough StrideTimes SumColumnElements SumElements Tan
+    Tanh ToBatchAxisNode ToSequenceLike TopK UnpackBatchAxis UserDefinedV2Function
 """
 
 Reader = Callable[[Stream, Node], Settings]
@@ -81,6 +85,12 @@ def _fields(stream: Stream, **codes: str) -> Settings:
     return {key: stream.number(code) for key, code in codes.items()}
 
 
+def _ends(stream: Stream, after: int = 0) -> bool:
+    """Whether the payload is over in `after` bytes. Some payloads changed without a new model version."""
+    word = stream.peek_text(after)
+    return word == "ENodeList" or word in PRECISIONS or ALIASES.get(word, word) in READERS
+
+
 @_reads("LearnableParameter")
 def _parameter(stream: Stream, node: Node) -> Settings:
     if node.version >= 3:
@@ -97,6 +107,8 @@ def _parameter(stream: Stream, node: Node) -> Settings:
 @_reads("InputValue", "SparseInputValue")
 def _input(stream: Stream, node: Node) -> Settings:
     rows, _columns = stream.unpack("QQ")
+    if node.type == "SparseInputValue" and node.version == 1 and _ends(stream, 32):
+        _allocated = stream.number("Q")
     shape = stream.shape(maybe_image=node.version < 3)
     return {
         "shape": shape if rows in (0, math.prod(shape)) else (rows,),
@@ -135,6 +147,23 @@ def _delay(stream: Stream, node: Node) -> Settings:
     }
 
 
+@_reads("TimeReverse")
+def _time_reverse(stream: Stream, node: Node) -> Settings:
+    if not _ends(stream):
+        _last_minibatch = _statistic(stream, node)
+    return {}
+
+
+@_reads("LSTM")
+def _lstm(stream: Stream, node: Node) -> Settings:
+    return _fields(stream, inputSize="Q", hiddenSize="Q", initial=node.dtype.char)
+
+
+@_reads("EyeLikeOp")
+def _eye_like(stream: Stream, node: Node) -> Settings:
+    return _fields(stream, OutputSparse="?")
+
+
 @_reads("Shift")
 def _shift(stream: Stream, node: Node) -> Settings:
     return _fields(stream, offset="i", boundaryMode="i", axis="i")
@@ -159,6 +188,15 @@ def _transpose(stream: Stream, node: Node) -> Settings:
 
 @_reads("Reshape")
 def _reshape(stream: Stream, node: Node) -> Settings:
+    if node.version < 3:  # For most of version 2, this was the name of LegacyReshape.
+        start = stream.position
+        rows, high_half = stream.unpack("II")
+        if rows and not high_half:
+            image = (0, 0, 0) if _ends(stream) else stream.shape(maybe_image=True)
+            if len(image) == 3 and math.prod(image) in (0, rows):
+                node.type = "LegacyReshape"
+                return {"rows": rows, "image": image}
+        stream.position = start
     return {**_fields(stream, begin="i", end="i"), "shape": stream.shape()}
 
 
@@ -167,20 +205,20 @@ def _legacy_reshape(stream: Stream, node: Node) -> Settings:
     return {"rows": stream.number("Q"), "image": stream.shape(maybe_image=node.version < 3)}
 
 
+@_reads("RowStack")
+def _stacking_axis(stream: Stream, node: Node) -> Settings:
+    return {"axis": 1 if node.version < 3 or (node.version == 3 and _ends(stream)) else stream.number("i")}
+
+
 @_reads("Slice")
 def _slice(stream: Stream, node: Node) -> Settings:
     ranges = []
     for _ in range(stream.count("i", MAX_RANK) if node.version >= 22 else 1):
         begin, length = stream.unpack("qq")
-        axis = stream.number("i") if node.version >= 3 else 1
+        axis = _stacking_axis(stream, node)["axis"]
         stride = stream.number("i") if node.version >= 27 else 1
         ranges.append((axis, begin, begin + length, stride))
     return {"ranges": ranges}
-
-
-@_reads("RowStack")
-def _row_stack(stream: Stream, node: Node) -> Settings:
-    return {"axis": stream.number("i") if node.version >= 3 else 1}
 
 
 @_reads("RowRepeat")
@@ -252,7 +290,7 @@ def _window(stream: Stream, node: Node) -> Settings:
     return settings
 
 
-@_reads("Convolution")
+@_reads("Convolution", "ConvolutionSequenceShape")
 def _convolution(stream: Stream, node: Node) -> Settings:
     if node.version < 5:
         width, height, across, down, maps, layout, padded, _workspace = stream.unpack("QQQQII?Q")
@@ -306,16 +344,13 @@ def _random_state(stream: Stream, node: Node) -> Settings:
     if node.version < 16:
         return {"rngSeed": 0, "rngOffset": 0}
     # Version 16 wrote the seed as a C long, which has four bytes on Windows and eight on Linux.
-    short_seed = node.version == 16 and any(stream.sees(word, ahead=12) for word in (*PRECISIONS, "ENodeList"))
+    short_seed = node.version == 16 and _ends(stream, 12)
     return _fields(stream, rngSeed="I" if short_seed else "Q", rngOffset="Q")
 
 
 @_reads("RandomSample", "RandomSampleInclusionFrequency")
 def _random_sample(stream: Stream, node: Node) -> Settings:
     return _fields(stream, allowDuplicates="?", numSamples="Q") | _random_state(stream, node)
-
-
-READERS["RandomDistribution"] = _random_state
 
 
 @_reads("EditDistanceError")
@@ -331,16 +366,15 @@ def _forward_backward(stream: Stream, node: Node) -> Settings:
 
 @_reads("NCEBasedCrossEntropyWithSoftmax")
 def _noise_contrastive(stream: Stream, node: Node) -> Settings:
-    start = stream.position
-    if stream.number("I") > 2:  # The first files have no evaluation mode, so that was the next node.
-        stream.position = start
-    return {}
+    return {} if _ends(stream) else _fields(stream, evaluationMode="i")
 
 
 @_reads("LatticeSequenceWithSoftmax")
 def _lattice(stream: Stream, node: Node) -> Settings:
     for _path in range(4):
         stream.text()
+    if not _ends(stream, 50):
+        _configuration_path = stream.text()
     stream.unpack("6d2?")
     return {}
 

@@ -71,7 +71,7 @@ def _parameter(b: Builder) -> Tensor:
 def _statistic(b: Builder, x: Tensor) -> Tensor:
     value = b.settings["value"]
     if not b.settings["computed"]:
-        return b.unsupported([x], x.shape, static=True)
+        return b.unsupported(x)
     b.require(value.size == x.size, f"holds {value.size} values for an input of shape {x.shape}")
     return b.constant(value.reshape(x.shape))
 
@@ -95,7 +95,7 @@ def _unary(b: Builder, x: Tensor) -> Tensor:
 @rule("Plus", "Minus", "ElementTimes", "LogPlus", "Pow", "Assign")
 @rule("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
 def _binary(b: Builder, left: Tensor, right: Tensor) -> Tensor:
-    if b.node.version == 1:  # These were still matrix operations, and an input's shape was a mere label.
+    if b.node.version < 3:  # These were still matrix operations, and an input's shape was a mere label.
         if left.dynamic:
             right = b.column_like(right, left)
         else:
@@ -106,6 +106,11 @@ def _binary(b: Builder, left: Tensor, right: Tensor) -> Tensor:
 @rule("Clip")
 def _clip(b: Builder, low: Tensor, high: Tensor, x: Tensor) -> Tensor:
     return b.elementwise("Clip", x, low, high)
+
+
+@rule("ClipByValue")
+def _clip_by_value(b: Builder, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return _clip(b, low, high, x)
 
 
 @rule("If")
@@ -179,7 +184,7 @@ def _matrix_product(b: Builder, left: Tensor, right: Tensor) -> Tensor:
 @rule("TransposeTimes")
 def _transpose_times(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     left, right = b.with_axes(left, 1), b.with_axes(right, 1)
-    if left.dynamic and right.dynamic and b.node.version == 1:
+    if left.dynamic and right.dynamic and b.node.version < 3:
         left, right = b.flatten(left), b.flatten(right)
     shape = (*right.shape[:-1], padded(left.shape, 2)[0])
     return b.apply("TransposeTimes", [left, right], shape, outputRank=b.settings["outputRank"])
@@ -381,6 +386,21 @@ def _comparison(b: Builder, left: Tensor, right: Tensor) -> Tensor:
     return b.apply(_v2_name(b), [b.column_like(left, right), right], (), static=True, **b.settings)
 
 
+@rule("GMMLogLikelihood")
+def _gaussian_mixture(b: Builder, scores: Tensor, means: Tensor, log_deviations: Tensor, x: Tensor) -> Tensor:
+    """CNTK normalises each Gaussian as if it had as many dimensions as the mixture has components."""
+    components = scores.size
+    log_deviations = b.flatten(log_deviations)
+    offsets = b.elementwise("Minus", b.flatten(x), b.reshape(means, (components, x.size)))
+    distances = _reduce(b, b.elementwise("ElementTimes", offsets, offsets), "Sum", (1,), keep=False)
+    precisions = b.elementwise("Exp", b.elementwise("ElementTimes", log_deviations, b.constant(-2)))
+    exponents = b.elementwise("ElementTimes", distances, b.elementwise("ElementTimes", precisions, b.constant(0.5)))
+    log_widths = b.elementwise("Plus", log_deviations, b.constant(math.log(math.tau) / 2))
+    costs = b.elementwise("Plus", exponents, b.elementwise("ElementTimes", log_widths, b.constant(components)))
+    log_priors = b.elementwise("LogSoftmax", b.flatten(scores))
+    return _reduce(b, b.elementwise("Minus", log_priors, costs), "LogSum", (1,), keep=True)
+
+
 @rule("RandomSample", "RandomSampleInclusionFrequency")
 def _random_sample(b: Builder, weights: Tensor) -> Tensor:
     shape = (b.settings["numSamples"], weights.size) if b.node.type == "RandomSample" else weights.shape
@@ -401,10 +421,15 @@ def _rnn_stack(b: Builder, weights: Tensor, x: Tensor) -> Tensor:
     if b.node.version < 14:
         weights, x = x, weights
     attributes = dict(b.settings)
-    width = attributes["hiddenSize"] * (1 + attributes["bidirectional"])
     if attributes.pop("axis") != -1:  # It runs along a static axis.
-        return b.unsupported([x, weights], (*x.shape[:-1], width))
+        return b.unsupported(x, weights)
+    width = attributes["hiddenSize"] * (1 + attributes["bidirectional"])
     return b.apply("OptimizedRNNStack", [x, weights], (width,), **attributes)
+
+
+@rule("TimeReverse")
+def _time_reverse(b: Builder, x: Tensor) -> Tensor:
+    return b.elementwise("TimeReverse", x)
 
 
 @rule("Where")
@@ -435,17 +460,10 @@ def _reconcile(b: Builder, x: Tensor, layout: Tensor) -> Tensor:
     return b.apply("ReconcileDynamicAxis", [x, layout], x.shape)
 
 
-# Nodes that are read but not translated
+# Criteria that only CNTK's trainer can compute
 
 
 @rule("CRF", "ClassBasedCrossEntropyWithSoftmax", "DummyCriterion", "LatticeSequenceWithSoftmax")
 @rule("NCEBasedCrossEntropyWithSoftmax", "SequenceWithSoftmax")
 def _training_criterion(b: Builder, *inputs: Tensor) -> Tensor:
     return b.apply(b.node.type, inputs, (), static=True)
-
-
-@rule("ConstantOp", "EpochAccumulator", "GMMLogLikelihood", "OneHot", "OutputMultiplexer", "Padding", "QuantizedTimes")
-@rule("RandomDistribution", "SequenceDecoderNode", "Shift", "ToBatchAxisNode", "ToSequence", "ToSequenceLike", "TopK")
-@rule("UnpackBatchAxis", "UnpackSequence", "UserDefinedV2Function")
-def _untranslated(b: Builder, *inputs: Tensor) -> Tensor:
-    return b.unsupported(inputs, inputs[0].shape if inputs else ())

@@ -80,15 +80,13 @@ class Stream:
     def skip_narrow_text(self) -> None:
         self._match(_NARROW_TEXT)
 
-    def sees(self, marker: str, ahead: int = 0) -> bool:
-        expected, start = _encode(marker), self.position + ahead
-        return self._content[start : start + len(expected)] == expected
+    def peek_text(self, ahead: int = 0) -> str:
+        """What the bytes some way ahead would be as a string."""
+        match = _WIDE_TEXT.match(self._content, self.position + ahead)
+        return match[1].decode("utf-16-le", "replace") if match else ""
 
     def accept(self, marker: str) -> bool:
-        found = self.sees(marker)
-        if found:
-            self._advance(len(_encode(marker)))
-        return found
+        return self.peek_text() == marker and bool(self.text())
 
     def expect(self, marker: str) -> None:
         start = self._advance(len(_encode(marker)))

@@ -118,10 +118,10 @@ def _convolution(b: Builder, weights: Tensor, x: Tensor) -> Tensor:
         _require_image(b, x)
     if b.settings["hwc"]:
         plain = b.settings["image"] and not b.settings["transpose"]
-        return _hwc_convolution(b, weights, x) if plain else b.unsupported([weights, x], x.shape)
+        return _hwc_convolution(b, weights, x) if plain else b.unsupported(weights, x)
     window = _window(b, x.shape)
     if not all(window["sharing"]) or math.prod(window["maps"][1:]) > 1:
-        return b.unsupported([weights, x], x.shape)
+        return b.unsupported(weights, x)
     return _convolve(b, b.view(weights, (math.prod(window["maps"]), *window["kernel"])), x, window)
 
 
