@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import io
 import math
+import mmap
+from collections import defaultdict
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, BinaryIO
@@ -25,7 +27,7 @@ MAX_ELEMENTS = 2**48
 
 
 def read_dictionary(file: BinaryIO) -> dict[str, Any]:
-    """Reads a whole seekable file. At most two copies of its numbers are in memory at any time."""
+    """Reads a whole file on disk. At most two copies of its numbers are in memory at any time."""
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     header = file.read(schema.LARGE_HEADER.size)
@@ -42,7 +44,7 @@ def read_dictionary(file: BinaryIO) -> dict[str, Any]:
 
     decoder = _Decoder(file, size - file.tell() - length)
     try:
-        dictionary = decoder.dictionary(_parse(file.read(length)))
+        dictionary = decoder.dictionary(_parse(file, length))
     except _Fault as fault:
         raise FormatError(f"{''.join(reversed(fault.path)).lstrip('.') or 'the top level'}: {fault}") from None
     if decoder.bytes_left:
@@ -50,12 +52,18 @@ def read_dictionary(file: BinaryIO) -> dict[str, Any]:
     return dictionary
 
 
-def _parse(content: bytes) -> Any:
+def _parse(file: BinaryIO, length: int) -> Any:
+    """Parses the next bytes through a mapping, which spares a copy of the weights and is gone on return."""
+    start = file.tell()
+    content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[start : start + length]
+    file.seek(start + length)
     try:
         return schema.DictionaryMessage.FromString(content)
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise FormatError("its values are nested too deep: protobuf allows 100 levels of messages") from None
         raise FormatError(
-            f"the file is cut short or damaged: its {len(content):,} bytes of graph are not a whole protobuf message"
+            f"the file is cut short or damaged: its {length:,} bytes of graph are not a whole protobuf message"
         ) from None
 
 
@@ -74,7 +82,7 @@ class _Decoder:
         self._file = file
         self.bytes_left = bytes_left
         """How much lies behind the message and is still unread."""
-        self._decoders: dict[int, Callable[[Any], Any]] = {
+        decoders: dict[int, Callable[[Any], Any]] = {
             ValueType.NONE: lambda value: None,
             ValueType.BOOL: attrgetter("bool"),
             ValueType.INT: attrgetter("int"),
@@ -88,6 +96,7 @@ class _Decoder:
             ValueType.DICTIONARY: lambda value: self.dictionary(value.dictionary),
             ValueType.TENSOR: lambda value: self._tensor(value.tensor),
         }
+        self._decoders: dict[int, Callable[[Any], Any]] = defaultdict(lambda: _refuse_type, decoders)
 
     def dictionary(self, message: Any) -> dict[str, Any]:
         result = {}
@@ -96,7 +105,7 @@ class _Decoder:
             try:
                 if key in result:
                     raise _Fault("the key occurs twice")
-                result[key] = self._decoders.get(value.type, _refuse_type)(value)
+                result[key] = self._decoders[value.type](value)
             except _Fault as fault:
                 fault.path.append(f".{key}" if key.isidentifier() else f"[{key!r}]")
                 raise
@@ -106,7 +115,7 @@ class _Decoder:
         result: list[Any] = []
         try:
             for value in message.values:
-                result.append(self._decoders.get(value.type, _refuse_type)(value))
+                result.append(self._decoders[value.type](value))
         except _Fault as fault:
             fault.path.append(f"[{len(result)}]")
             raise
@@ -143,7 +152,7 @@ class _Decoder:
         return taken
 
 
-def _refuse_type(value: Any) -> None:
+def _refuse_type(value: Any) -> Any:
     raise _Fault(f"{value.type} is not a type of value")
 
 

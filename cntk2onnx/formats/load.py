@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from cntk2onnx.errors import FormatError
-from cntk2onnx.formats import v2
+from cntk2onnx.formats import legacy, v2
 from cntk2onnx.formats.dictionary import read_dictionary
 from cntk2onnx.formats.dictionary_schema import LARGE_MAGIC
 from cntk2onnx.graph.model import Function
@@ -18,9 +18,7 @@ _LEGACY_MAGIC = "BCN\0".encode("utf-16-le")
 # Both protobuf formats open with a version. A Dictionary goes on with an entry, whose first field is its key.
 _DICTIONARY = re.compile(rb"\x08.\x12[\x80-\xff]{0,4}[\x00-\x7f]\n", re.DOTALL)
 # ONNX goes on with the producer's name as text, or with a later field.
-_ONNX = re.compile(
-    rb"\x08[\x01-\x3f](\x12(\x00|[\x01-\x7f][ -~\xc2-\xf4]|[\x80-\xff].[ -~])|[\x1a\x22\x28\x32\x3a\x42])"
-)
+_ONNX = re.compile(rb"\x08[\x01-\x3f](\x12(\x00|[\x01-\x7f][ -~\xc2-\xf4])|[\x1a\x22\x28\x32\x3a\x42])")
 _TEXT = re.compile(rb"\xff\xfe|\xfe\xff|[^\x00-\x08\x0e-\x1a]+\Z")
 _OTHER_FILES = {
     re.compile(pattern, re.DOTALL): description
@@ -69,21 +67,22 @@ def _read(path: Path) -> Function:
     head = _head(path)
     try:
         if head.startswith(_LEGACY_MAGIC):
-            from cntk2onnx.formats import legacy
-
             return legacy.read(path.read_bytes())
         if head.startswith(LARGE_MAGIC) or _DICTIONARY.match(head):
             with path.open("rb") as file:
                 return v2.build_graph(read_dictionary(file))
     except FormatError:
-        _refuse_converted_line_ends(head)
+        _refuse_text_copy(head)
         raise
-    if _DICTIONARY.match(head.replace(b"\r\n", b"\n")):
-        _refuse_converted_line_ends(head)
+    if head.startswith((b"\x08\x01\x12", b"\x08\x02\x12")) and not _ONNX.match(head):
+        _refuse_text_copy(head)
     raise FormatError(f"not a CNTK model, but {_describe(head)}")
 
 
-def _refuse_converted_line_ends(head: bytes) -> None:
+def _refuse_text_copy(head: bytes) -> None:
+    """Names the two ways in which a model is ruined by a tool that takes it for text."""
+    if "\N{REPLACEMENT CHARACTER}".encode() in head:
+        raise FormatError("the model was saved as text, which replaced the bytes that are not UTF-8; fetch it again")
     if head.count(b"\r\n") == head.count(b"\n") > 0:
         raise FormatError(
             "the model was copied as text, which turned each LF byte into CR LF; fetch it again in binary mode"
