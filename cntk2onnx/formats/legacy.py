@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cntk2onnx.errors import FormatError
-from cntk2onnx.formats.legacy_graph import build_graph
+from cntk2onnx.formats.legacy_mapping import build_graph
 from cntk2onnx.formats.legacy_payloads import ALIASES, PRECISIONS, READERS, Node
 from cntk2onnx.formats.legacy_stream import Stream
 from cntk2onnx.graph.model import Function, Tag

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 
 from cntk2onnx.errors import FormatError
-from cntk2onnx.formats import legacy_rules, legacy_windows  # noqa: F401  They register their rules.
-from cntk2onnx.formats.legacy_builder import RULES, Builder, Shape, Tensor, broadcast
+from cntk2onnx.formats.legacy_mapping.builder import RULES, Builder, Shape, Tensor, broadcast
 from cntk2onnx.formats.legacy_payloads import Node
 from cntk2onnx.graph.model import Function, Kind, Tag, Variable
 
@@ -18,7 +18,7 @@ MAX_ROUNDS = 32
 
 _DELAYS = ("PastValue", "FutureValue")
 _ROOT_TAGS = {Tag.CRITERION, Tag.EVALUATION, Tag.OUTPUT}
-_SIGNATURES = {node_type: inspect.signature(rule) for node_type, rule in RULES.items()}
+_signature = functools.cache(inspect.signature)
 
 
 def build_graph(nodes: dict[str, Node]) -> Function:
@@ -78,7 +78,7 @@ def _delay_shape(node: Node, tensors: dict[str, Tensor]) -> Shape:
 def _takes(node: Node) -> bool:
     """Whether the rule of the node's type takes that many inputs."""
     try:
-        _SIGNATURES[node.type].bind(None, *node.inputs)
+        _signature(RULES[node.type]).bind(None, *node.inputs)
     except TypeError:
         return False
     return True

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from cntk2onnx.formats.legacy_builder import Builder, Shape, Tensor, padded, rule
+from cntk2onnx.formats.legacy_mapping.builder import Builder, Shape, Tensor, padded, rule
 from cntk2onnx.formats.legacy_payloads import Settings
 
 _PLACEMENT = ("strides", "autoPadding", "lowerPad", "upperPad")
@@ -134,7 +134,23 @@ def _pooling(b: Builder, x: Tensor) -> Tensor:
 def _image_pooling(b: Builder, x: Tensor) -> Tensor:
     _require_image(b, x)
     window = _window(b, (1, 1, 1))
-    return _to_hwc(b, _pool(b, _from_hwc(b, x), _width_first(window))) if window["hwc"] else _pool(b, x, window)
+    if not window["hwc"]:
+        return _pool(b, x, window)
+    if b.node.version < 5:
+        return _to_hwc(b, _pool(b, _from_hwc(b, x), _width_first(window)))
+    return _scrambled_pooling(b, x, window)
+
+
+def _scrambled_pooling(b: Builder, x: Tensor, window: Settings) -> Tensor:
+    """From version 5 on, HWC pooling mistook its input's axes, and models were trained with that.
+
+    It pools along the width of a [channels, width, height] array and stops when the output is full.
+    """
+    height, width, channels = x.shape
+    shape = (*_positions((channels, height, width), window)[1:], channels)
+    along_width = {key: (1, window[key][2], 1) for key in ("kernel", "strides")}
+    pooled = _pool(b, b.reshape(x, (channels, width, height)), window | along_width)
+    return b.reshape(b.slice(b.flatten(pooled), [(1, 0, math.prod(shape), 1)]), shape)
 
 
 @rule("MaxUnpooling")

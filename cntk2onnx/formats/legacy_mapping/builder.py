@@ -47,6 +47,10 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def is_column(self) -> bool:
+        return self.shape[-1:] == (self.size,)
+
 
 Rule = Callable[..., Tensor]
 """Takes a builder and a tensor for each input of its node."""
@@ -145,6 +149,20 @@ class Builder:
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         axes = [Axis.static(axis - x.rank) for axis in order]
         return self.apply("TransposeAxes", [x], tuple(x.shape[axis] for axis in order), axisVec=axes)
+
+    def slice(self, x: Tensor, ranges: Sequence[tuple[int, int, int, int]]) -> Tensor:
+        """Each range is an axis as in `with_axes`, a beginning, an end (0 for all) and a stride."""
+        x = self.with_axes(x, *(axis for axis, *_ in ranges))
+        shape = list(x.shape)
+        for axis, begin, end, stride in ranges:
+            self.require(stride, "has a stride of 0")
+            shape[-axis] = len(range(shape[-axis])[begin : end or None : abs(stride)])
+        keys = ("axis", "beginIndex", "endIndex", "sliceStrides")
+        rows = [(Axis.static(-axis), *rest) for axis, *rest in ranges]
+        attributes: dict[str, Any] = dict(zip(keys, rows[0], strict=True))
+        if len(rows) > 1:
+            attributes = {key + "Vec": list(column) for key, *column in zip(keys, *rows, strict=True)}
+        return self.apply("Slice", [x], tuple(shape), **attributes)
 
     def view(self, x: Tensor, shape: Shape) -> Tensor:
         """Like `reshape`, but a parameter that is only ever viewed this way takes the shape itself, as in CNTK."""
