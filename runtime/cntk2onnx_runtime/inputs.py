@@ -8,9 +8,10 @@ import numpy as np
 
 from cntk2onnx_runtime.errors import InputError
 from cntk2onnx_runtime.signature import Entry
-from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse
-from cntk2onnx_runtime.values import BATCH_AXIS, PackedValue, is_resident, pad, shape_of, to_array, unpad
+from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse, largest
+from cntk2onnx_runtime.values import BATCH_AXIS, PackedValue, is_resident, shape_of, to_array, unpad
 
+_HOST_ROWS, _LISTS = (np.ndarray, SparseRows), (list, tuple, np.ndarray)
 _ORT_TYPES = {"float32": "tensor(float)", "float64": "tensor(double)"}
 
 
@@ -34,7 +35,7 @@ class Input:
         """Adds the input's tensors. Returns the number of rows and, if the value holds sequences, their lengths."""
         try:
             return self._encode(value, tensors)
-        except (ValueError, TypeError, AttributeError) as error:  # Numpy's own, on ragged or mixed lists.
+        except (ValueError, TypeError) as error:  # Numpy's own, on ragged or mixed lists.
             raise InputError(
                 f"input {self.entry.name!r} got {describe(value)}: {error}. It takes {self._wanted()}"
             ) from None
@@ -51,18 +52,18 @@ class Input:
             if np.count_nonzero(lengths) != len(lengths):
                 raise ValueError(f"sequence {lengths.argmin()} is empty")
             if not self._takes_sequences:
-                if lengths.max() != 1:
+                if largest(lengths) != 1:
                     raise ValueError("the input has no sequence axis")
                 rows, padded, lengths = rows if padded is None else to_array(padded)[:, 0], None, None
         if padded is not None:
             assert lengths is not None
             shape = shape_of(padded)
             # A model may take the longest length from the time axis, so spare padding has to go.
-            if layout == "sequence" and self._dense and shape[1] == lengths.max():
+            if layout == "sequence" and self._dense and shape[1] == largest(lengths):
                 tensors[names["values"]], tensors[names["lengths"]] = self._dense_tensor(padded, 2), lengths
                 return int(lengths.sum()), lengths
             rows = unpad(to_array(padded), lengths)
-        count = len(rows) if isinstance(rows, np.ndarray | SparseRows) else shape_of(rows)[0]
+        count = len(rows) if isinstance(rows, _HOST_ROWS) else shape_of(rows)[0]
         if not count:
             raise ValueError("the batch is empty")
         parts = self._encode_rows(rows)
@@ -70,7 +71,7 @@ class Input:
             assert lengths is not None
             tensors[names["lengths"]] = lengths
             if layout == "sequence":
-                parts = {key: pad(to_array(part), lengths) for key, part in parts.items()}
+                parts = _padded(parts, count, lengths)
         for key, part in parts.items():
             tensors[names[key]] = part
         return count, lengths
@@ -91,13 +92,15 @@ class Input:
 
     def _split(self, value: Any) -> tuple[Any, Any, Array | None]:
         """The value as (rows, None, lengths or None) or as (None, padded, lengths)."""
-        if isinstance(value, np.ndarray) and value.dtype != object:
+        if type(value) is list:
+            return self._split_list(value)
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return self._split_tensor(value, value.shape, value.dtype.kind)
         if isinstance(value, tuple) and _is_padded_pair(value):
             value = PackedValue.from_padded(*value)
         if isinstance(value, PackedValue):
             return self._split_packed(value)
-        if isinstance(value, list | tuple | np.ndarray):
+        if isinstance(value, _LISTS):
             return self._split_list(value)
         if is_sparse(value):
             rows, _ = self._whole_samples(SparseRows.of(value), None)
@@ -154,11 +157,11 @@ class Input:
             if np.count_nonzero(lengths) != len(lengths):
                 return None, None, lengths
             ids = first.ndim == 1 and not self._dense and first.dtype.kind in "iu"
-            if ids or first.ndim > self._rank or (self.entry.shape == (1,) and lengths.max() > 1):
-                rows = np.concatenate(items)
+            if ids or first.ndim > self._rank or (self.entry.shape == (1,) and largest(lengths) > 1):
+                frames = np.concatenate(items)
                 if ids and first.shape == self.entry.shape and (lengths == len(first)).all():
-                    self._refuse_if_one_hot(rows)
-                return rows, None, lengths
+                    self._refuse_if_one_hot(frames)
+                return frames, None, lengths
         return np.asarray(items), None, np.ones(len(items), np.int64) if self._needs_sequences else None
 
     def _refuse_if_one_hot(self, integers: Array) -> None:
@@ -189,11 +192,11 @@ class Input:
             _check_range(rows.indices, rows.shape[1])
             if self._dense:
                 shape = rows.shape[1:] if self._size is None else self.entry.shape
-                return {"values": self._numbers(rows.toarray()).reshape(len(rows), *shape)}  # type: ignore[arg-type]
+                return {"values": self._numbers(rows.toarray()).reshape(len(rows), *shape)}
         elif self._dense:
             return {"values": self._dense_tensor(rows, 1)}
         else:
-            rows = to_array(rows)
+            rows = rows if isinstance(rows, np.ndarray) else to_array(rows)
             if rows.ndim == 1 and rows.dtype.kind in "iu":
                 return self._encode_ids(rows)
             rows = SparseRows.from_dense(self._dense_tensor(rows, 1).reshape(len(rows), -1))
@@ -254,6 +257,16 @@ def describe(value: Any) -> str:
     return repr(value) if isinstance(value, PackedValue) else f"a value of type {type(value).__name__}"
 
 
+def _padded(parts: dict[str, Any], count: int, lengths: Array) -> dict[str, Array]:
+    """Input padding may hold anything, so the frames that follow fill it: one gather, and nothing to clear."""
+    batch, time = len(lengths), largest(lengths)
+    arrays = {key: part.numpy() if is_resident(part) else part for key, part in parts.items()}
+    if batch * time == count:
+        return {key: array.reshape(batch, time, *array.shape[1:]) for key, array in arrays.items()}
+    frames = (lengths.cumsum() - lengths)[:, None] + np.arange(time)
+    return {key: array.take(frames, axis=0, mode="clip") for key, array in arrays.items()}
+
+
 def _is_padded_pair(value: tuple[Any, ...]) -> bool:
     """Two sequences would have as many axes as each other."""
     if len(value) != 2 or is_sparse(value[0]):
@@ -263,15 +276,15 @@ def _is_padded_pair(value: tuple[Any, ...]) -> bool:
 
 def _check_range(indices: Array, size: int) -> None:
     # Seen as unsigned, a negative index is a huge one, so one pass finds both faults.
-    if len(indices) and indices.astype(np.uint64).max() >= size:
+    if largest(indices.astype(np.uint64)) >= size:
         raise ValueError(f"index {indices[(indices < 0) | (indices >= size)][0]} is outside 0 to {size - 1}")
 
 
 def _one_hot_ids(rows: SparseRows) -> Array:
-    if not (rows.has_one_per_row and (rows.data == 1).all()):
+    if not rows.has_one_per_row or np.count_nonzero(rows.data != 1):
         indices, values = rows.tables()
         wrong = (np.count_nonzero(values, axis=1) != 1) | (values.sum(1) != 1)
         if wrong.any():
             raise ValueError(f"row {wrong.argmax()} is not one-hot, and the model was exported to take token ids")
-        return indices[values != 0].astype(np.int64)
+        return np.asarray(indices[values != 0], np.int64)
     return rows.indices.astype(np.int64, copy=False)

@@ -41,7 +41,7 @@ class Session:
         self.signature = signature = backend.signature
         self.device = device
         self._backend = backend
-        self._inputs = [Input(entry) for entry in signature.inputs if entry.role not in _CARRIED_ROLES]
+        self._inputs = {entry.name: Input(entry) for entry in signature.inputs if entry.role not in _CARRIED_ROLES}
         self._outputs = [entry for entry in signature.outputs if entry.role not in _CARRIED_ROLES]
         self._state_inputs = {
             entry.name: Input(entry)
@@ -103,17 +103,15 @@ class Session:
     def _encode(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Lengths]:
         if not isinstance(inputs, Mapping):
             raise InputError(
-                f"inputs are a dictionary with the keys {self._input_names()}, not {type(inputs).__name__}"
+                f"inputs are a dictionary with the keys {quoted(self._inputs)}, not {type(inputs).__name__}"
             )
-        if len(inputs) != len(self._inputs):
+        if inputs.keys() != self._inputs.keys():
             inputs = self._by_name(inputs)
         tensors: dict[str, Any] = {}
         lengths: Lengths = {}
         sizes: dict[str | None, tuple[int, str]] = {}
-        for model_input in self._inputs:
+        for model_input in self._inputs.values():
             entry = model_input.entry
-            if entry.name not in inputs:
-                inputs = self._by_name(inputs)
             rows, given = model_input.encode(inputs[entry.name], tensors)
             if entry.layout == "static":
                 continue
@@ -134,14 +132,14 @@ class Session:
     def _by_name(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The less usual keys: an input's id, and its lengths tensor beside padded data."""
         named, unused, missing = {}, dict.fromkeys(inputs), []
-        for entry in (model_input.entry for model_input in self._inputs):
+        for entry in (model_input.entry for model_input in self._inputs.values()):
             key = entry.name if entry.name in inputs else entry.id
             if key not in inputs:
                 missing.append(entry.name)
                 continue
             named[entry.name] = inputs[key]
             unused.pop(key, None)
-            if (lengths := entry.tensors.get("lengths")) in inputs and isinstance(inputs[key], np.ndarray):
+            if (lengths := entry.tensors.get("lengths", "")) in inputs and isinstance(inputs[key], np.ndarray):
                 named[entry.name] = (inputs[key], inputs[lengths])
                 unused.pop(lengths, None)
         faults = [
@@ -150,11 +148,8 @@ class Session:
             if names
         ]
         if faults:
-            raise InputError(f"{' and '.join(faults)}; the model takes {self._input_names()}")
+            raise InputError(f"{' and '.join(faults)}; the model takes {quoted(self._inputs)}")
         return named
-
-    def _input_names(self) -> str:
-        return quoted([model_input.entry.name for model_input in self._inputs])
 
     def _result_tensors(self, wanted: bool) -> list[str]:
         return [entry.tensors["values"] for entry in self._outputs] if wanted else []

@@ -7,6 +7,8 @@ import math
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
+from cntk2onnx_runtime.errors import SetupError
+
 METADATA_KEY = "cntk2onnx.signature"
 VERSION = 1
 
@@ -64,10 +66,15 @@ class Signature:
 
     @staticmethod
     def from_json(text: str) -> Signature:
-        stored = _known(Signature, json.loads(text))
-        for side in ("inputs", "outputs"):
-            stored[side] = tuple(Entry(**_known(Entry, entry)) for entry in stored[side])
-        return Signature(**stored)
+        try:
+            stored = _known(Signature, json.loads(text))
+            if stored["version"] <= VERSION:
+                for side in ("inputs", "outputs"):
+                    stored[side] = tuple(Entry(**_known(Entry, entry)) for entry in stored[side])
+                return Signature(**stored)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise SetupError(f"the model's {METADATA_KEY} is damaged: {error!r}") from error
+        raise SetupError(f"the model's signature has version {stored['version']}, which needs a newer cntk2onnx")
 
 
 def _known(schema: type, stored: dict[str, Any]) -> dict[str, Any]:

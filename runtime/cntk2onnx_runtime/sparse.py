@@ -17,6 +17,11 @@ def is_sparse(value: object) -> bool:
     return hasattr(value, "tocsr")
 
 
+def largest(numbers: Array) -> int:
+    """On the short arrays of one call, several times as fast as `max`."""
+    return numbers.item(numbers.argmax()) if len(numbers) else 0
+
+
 def offsets(counts: Array) -> Array:
     """Where each run of `counts` items starts, and where the last one ends."""
     result = np.zeros(len(counts) + 1, np.int64)
@@ -42,18 +47,24 @@ class SparseRows:
         if len(matrices) == 1:
             rows = SparseRows.of(matrices[0])
             return rows, np.array([len(rows)], np.int64)
-        matrices = [matrix if matrix.format == "csr" else matrix.tocsr() for matrix in matrices]
+        try:
+            matrices = [matrix.tocsr() for matrix in matrices]
+        except AttributeError:
+            raise ValueError("the batch mixes sparse and dense data") from None
         widths = {matrix.shape[-1] for matrix in matrices}
         if len(widths) > 1:
-            raise ValueError(f"sparse matrices of different widths {sorted(widths)}")
+            raise ValueError(f"the sparse matrices have different widths, {sorted(widths)}")
         pointers = [matrix.indptr for matrix in matrices]
-        sizes = np.fromiter(map(len, pointers), np.int64, len(pointers))
         joined = np.concatenate(pointers)
-        within = np.ones(len(joined) - 1, bool)
-        within[sizes.cumsum()[:-1] - 1] = False
+        # From one matrix to the next the pointers fall, unless it has no entries.
+        counts = joined[1:] - joined[:-1]
+        counts = counts[counts >= 0]
+        if len(counts) != len(joined) - len(pointers):
+            counts = np.concatenate([np.diff(each) for each in pointers])
+        sizes = np.array([len(each) - 1 for each in pointers], np.int64)
         indices = np.concatenate([matrix.indices for matrix in matrices])
         data = np.concatenate([matrix.data for matrix in matrices])
-        return SparseRows((joined[1:] - joined[:-1])[within], indices, data, widths.pop()), sizes - 1
+        return SparseRows(counts, indices, data, widths.pop()), sizes
 
     @staticmethod
     def of(matrix: Any) -> SparseRows:
@@ -67,8 +78,6 @@ class SparseRows:
     def from_dense(matrix: Array) -> SparseRows:
         rows, columns = np.nonzero(matrix)
         return SparseRows(np.bincount(rows, minlength=len(matrix)), columns, matrix[rows, columns], matrix.shape[1])
-
-    format = "csr"
 
     @cached_property
     def indptr(self) -> Array:
@@ -112,7 +121,7 @@ class SparseRows:
         """Indices and values as [rows, k] tables, as the `sparse` encoding has them. Unused slots hold zeros."""
         if self.has_one_per_row:
             return self.indices[:, None], self.data[:, None]
-        used = np.arange(self.counts.max(initial=1)) < self.counts[:, None]
+        used = np.arange(max(largest(self.counts), 1)) < self.counts[:, None]
         indices, values = np.zeros(used.shape, np.int64), np.zeros(used.shape, self.dtype)
         indices[used], values[used] = self.indices, self.data
         return indices, values

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cntk2onnx_runtime.errors import InputError
-from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse, offsets
+from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse, largest, offsets
 
 BATCH_AXIS = "defaultBatchAxis"
 DEFAULT_SEQUENCE_AXIS = "defaultDynamicAxis"
@@ -24,7 +24,7 @@ def is_resident(value: object) -> bool:
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
-    return tuple(tensor.shape()) if is_resident(tensor) else tensor.shape  # type: ignore[no-any-return]
+    return tuple(tensor.shape()) if is_resident(tensor) else tensor.shape
 
 
 def to_array(tensor: Any) -> Array:
@@ -36,7 +36,7 @@ def to_array(tensor: Any) -> Array:
 
 def pad(frames: Array, lengths: Array) -> Array:
     """[frames, ...] as [batch, time, ...], with zeros behind each sequence."""
-    shape = (len(lengths), int(lengths.max(initial=0)), *frames.shape[1:])
+    shape = (len(lengths), largest(lengths), *frames.shape[1:])
     if shape[0] * shape[1] == len(frames):
         return frames.reshape(shape)
     padded = np.zeros(shape, frames.dtype)
@@ -94,9 +94,9 @@ class PackedValue(Sequence[Any]):
         """Wraps a [batch, time, ...] tensor without copying it. The padding may hold anything."""
         padded, lengths = _as_tensor(padded), as_lengths(lengths)
         shape = shape_of(padded)
-        if len(shape) < 2 or shape[0] != len(lengths) or shape[1] < lengths.max(initial=0):
+        if len(shape) < 2 or shape[0] != len(lengths) or shape[1] < largest(lengths):
             raise InputError(
-                f"{len(lengths)} lengths of up to {lengths.max(initial=0)} do not fit padded data of shape {shape}"
+                f"{len(lengths)} lengths of up to {largest(lengths)} do not fit padded data of shape {shape}"
             )
         return PackedValue._unchecked(None, padded, lengths, (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS), read_only)
 
@@ -109,19 +109,23 @@ class PackedValue(Sequence[Any]):
         return value
 
     def _hold(self, frames: Any, padded: Any, lengths: Array | None, axes: tuple[str, ...], read_only: bool) -> None:
+        if lengths is not None:
+            lengths.setflags(write=False)
         self._lengths = lengths
         self._dynamic_axes = axes
         self._read_only = read_only
         # The data in exactly one of its two forms, as one attribute so that no thread sees half a change.
-        self._held: tuple[Any, Any] | None = (self._guard(frames), self._guard(padded))
-        self._sample_shape = shape_of(padded)[2:] if frames is None else shape_of(frames)[lengths is not None :]
+        self._held: tuple[Any, Any] | None = (
+            (self._guard(frames), self._guard(padded)) if read_only else (frames, padded)
+        )
         self._unpacked: tuple[Array, Array | None] | None = None
         self._offsets: Array | None = None
         self._lock = threading.Lock()
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        return self._sample_shape
+        frames, padded = self.held()
+        return shape_of(padded)[2:] if frames is None else shape_of(frames)[self._lengths is not None :]
 
     @property
     def dynamic_axes(self) -> tuple[str, ...]:
@@ -131,22 +135,22 @@ class PackedValue(Sequence[Any]):
     def lengths(self) -> Array:
         if self._lengths is None:
             raise TypeError("a packed value without dynamic axes has no sequences")
-        return _frozen(self._lengths)
+        return self._lengths
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of `data`, known without unpacking."""
         if self._lengths is None:
-            return self._sample_shape
-        time = (int(self._lengths.max(initial=0)),) if self._has_sequence_axis else ()
-        return (len(self._lengths), *time, *self._sample_shape)
+            return self.sample_shape
+        time = (largest(self._lengths),) if self._has_sequence_axis else ()
+        return (len(self._lengths), *time, *self.sample_shape)
 
     @property
     def masked_count(self) -> int:
         """How many frames of `data` are padding, known without unpacking."""
         if self._lengths is None:
             return 0
-        return int(len(self._lengths) * self._lengths.max(initial=0) - self._lengths.sum())
+        return int(len(self._lengths) * largest(self._lengths) - self._lengths.sum())
 
     @property
     def is_packed(self) -> bool:
@@ -262,7 +266,7 @@ class PackedValue(Sequence[Any]):
         if not self.is_valid:
             return "PackedValue(erased)"
         lengths = "" if self._lengths is None else f", lengths={np.array2string(self._lengths, separator=', ')}"
-        return f"PackedValue(sample_shape={self._sample_shape}{lengths})"
+        return f"PackedValue(sample_shape={self.sample_shape}{lengths})"
 
     @property
     def _has_sequence_axis(self) -> bool:
@@ -285,7 +289,7 @@ class PackedValue(Sequence[Any]):
 
 def _frozen(array: Array) -> Array:
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 

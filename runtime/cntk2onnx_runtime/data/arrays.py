@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 import os
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from tokenize import TokenError
 from typing import IO, Any, BinaryIO
 
 import numpy as np
@@ -23,8 +21,6 @@ NPY_NAME = "array"
 """What the one array of an .npy file is called."""
 
 _LENGTHS_SUFFIXES = (".lengths", "_lengths")
-# RuntimeError is zipfile's for a password, and NotImplementedError, a kind of it, for an unknown compression.
-_DAMAGE = (ValueError, EOFError, OSError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 @contextmanager
@@ -33,7 +29,7 @@ def _naming(place: str) -> Iterator[None]:
         yield
     except DataError:
         raise
-    except _DAMAGE as error:
+    except Exception as error:  # On damage, zipfile and numpy raise errors of a dozen unrelated types.
         raise DataError(f"{place} cannot be read: {error}") from error
 
 
@@ -92,6 +88,8 @@ class _Column:
             self._shape = (1, *shape)
         elif entry.layout in ("sequence", "packed") and self._is_sample(shape[1:]):
             self._lengths = np.array(shape[:1])
+        elif entry.layout != "batch" and not self._is_sample(shape[1:]) and len(shape) > 1:
+            self._lengths, self._padded = np.broadcast_to(shape[1], shape[:1]), True
         self.count = self._shape[0] if self._lengths is None else len(self._lengths)
 
     def read(self, start: int, stop: int) -> Any:
@@ -103,8 +101,11 @@ class _Column:
         return PackedValue(self._rows(int(lengths.sum())), lengths)
 
     def _rows(self, count: int) -> Array:
-        row = self._shape[1:]
-        return self._array.read((count, *(self._entry.shape if self._is_flat_sample(row) else row)))  # type: ignore[arg-type]
+        leading = 1 + self._padded
+        sample: tuple[Any, ...] = self._shape[leading:]
+        if self._is_flat_sample(sample):
+            sample = self._entry.shape
+        return self._array.read((count, *self._shape[1:leading], *sample))
 
     def _is_sample(self, shape: tuple[int, ...]) -> bool:
         entry = self._entry

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array, SparseRows
 from cntk2onnx_runtime.values import PackedValue
 
@@ -23,6 +24,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def sample_count(self, entry: Entry) -> int:
+        """How many samples, the frames of all sequences together, the batch holds for one input."""
+        value = self.values[entry.name]
+        return int(value.lengths.sum()) if isinstance(value, PackedValue) else len(value)
 
 
 def cut(value: Any, start: int, stop: int) -> Any:

@@ -26,10 +26,16 @@ class MalformedNumber(ValueError):
         self.position = position
 
 
+def find(text: Array, starts: Array, ends: Array, character: int) -> Array:
+    """Where each word first has the character, among its first WIDEST; its start if it has none there."""
+    characters, inside, _ = _characters(text, starts, ends)
+    first = np.where((characters == character) & inside, _places(characters), np.uint8(WIDEST)).min(0)
+    return starts + first % WIDEST  # type: ignore[no-any-return]
+
+
 def parse_integers(text: Array, starts: Array, ends: Array) -> Array:
     """Runs of digits, exactly, as uint64."""
-    sizes = ends - starts
-    characters, inside = _characters(text, starts, sizes)
+    characters, inside, sizes = _characters(text, starts, ends)
     digits = characters - ord("0")
     wrong = ((digits > 9) & inside).any(0) | (sizes < 1) | (sizes > _MOST_INTEGER_DIGITS)
     if wrong.any():
@@ -39,21 +45,20 @@ def parse_integers(text: Array, starts: Array, ends: Array) -> Array:
 
 def parse_reals(text: Array, starts: Array, ends: Array) -> Array:
     """Decimal numbers, in a dtype that holds them: exact up to 15 digits, and within two ulps of a double beyond."""
-    sizes = ends - starts
-    characters, inside = _characters(text, starts, sizes)
+    characters, inside, sizes = _characters(text, starts, ends)
     digits = characters - ord("0")
     is_digit = (digits <= 9) & inside
     if (is_digit == inside).all() and sizes.min(initial=1) > 0 and len(characters) <= _MOST_INTEGER_DIGITS:
         return _value(digits, inside)
 
-    characters *= inside
-    place = np.arange(len(characters), dtype=np.uint8)[:, None]
+    characters *= inside.view(np.uint8)
+    place = _places(characters)
     is_point, is_mark = characters == ord("."), characters | 0x20 == ord("e")
     is_minus = characters == ord("-")
     is_sign = is_minus | (characters == ord("+"))
     points, marks = _count(is_point), _count(is_mark)
-    mark = np.where(marks, _count(is_mark * place), np.uint8(WIDEST))
-    point = np.where(points, _count(is_point * place), mark)
+    mark = np.where(marks, _count(is_mark.view(np.uint8) * place), np.uint8(WIDEST))
+    point = np.where(points, _count(is_point.view(np.uint8) * place), mark)
     in_mantissa = is_digit & (place < mark)
     mantissa_digits = _count(in_mantissa)
     known = _count(is_digit) + points + marks + is_sign[0] + _count(is_sign[1:] & is_mark[:-1])
@@ -80,13 +85,22 @@ def parse_reals(text: Array, starts: Array, ends: Array) -> Array:
     return values
 
 
-def _characters(text: Array, starts: Array, sizes: Array) -> tuple[Array, Array]:
-    """[place, number] characters, and which of them belong to their number."""
-    width = min(int(sizes.max(initial=1)), WIDEST)
-    characters = np.empty((width, len(starts)), np.uint8)
-    for place in range(width):
-        text[place:].take(starts, out=characters[place], mode="clip")
-    return characters, np.arange(width, dtype=np.uint8)[:, None] < np.minimum(sizes, width).astype(np.uint8)
+def _characters(text: Array, starts: Array, ends: Array) -> tuple[Array, Array, Array]:
+    """[place, word] characters, which of them belong to their word, and the words' sizes, cut off above WIDEST."""
+    starts = np.ascontiguousarray(starts)
+    sizes = ends - starts
+    longest = int(sizes.max(initial=1))
+    if longest > WIDEST:
+        sizes = np.minimum(sizes, WIDEST + 1)
+    sizes = sizes.astype(np.uint8)
+    characters = np.empty((min(longest, WIDEST), len(starts)), np.uint8)
+    for place, row in enumerate(characters):
+        text[place:].take(starts, out=row, mode="clip")
+    return characters, _places(characters) < sizes, sizes
+
+
+def _places(characters: Array) -> Array:
+    return np.arange(len(characters), dtype=np.uint8)[:, None]
 
 
 def _count(rows: Array) -> Array:
@@ -95,14 +109,21 @@ def _count(rows: Array) -> Array:
 
 def _value(digits: Array, counted: Array, widest: type = np.uint64) -> Array:
     """The number that the counted digits of each column spell. Rows merge in pairs, in the narrowest type that fits."""
-    values, scales = digits * counted, 1 + 9 * counted.view(np.uint8)
+    used = np.flatnonzero(counted.any(1))
+    rows = slice(used[0], used[-1] + 1) if len(used) else slice(1)
+    ones = counted[rows].view(np.uint8)
+    values, scales = digits[rows] * ones, ones * np.uint8(9)
+    scales += np.uint8(1)
     dtypes = iter((np.uint8, np.uint16, np.uint32, np.uint64))
     while len(values) > 1:
         dtype = next(dtypes, widest)
         pairs = len(values) // 2
-        merged, merged_scales = values[::2].astype(dtype), scales[::2].astype(dtype)
+        merged: Array = values[::2].astype(dtype, copy=False)
         merged[:pairs] *= scales[1::2]
         merged[:pairs] += values[1::2]
-        merged_scales[:pairs] *= scales[1::2]
-        values, scales = merged, merged_scales
+        values = merged
+        if len(values) > 1:  # The first row's scale is never used.
+            merged = scales[::2].astype(dtype, copy=False)
+            merged[1:pairs] *= scales[3::2]
+            scales = merged
     return values[0]  # type: ignore[no-any-return]

@@ -19,7 +19,7 @@ from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import PackedValue
 
-BLOCK_SIZE = 1 << 18
+BLOCK_SIZE = 1 << 19
 """Small enough for a block's working arrays to stay in the processor's cache."""
 MAX_SEQUENCE_SIZE = 1 << 28
 
@@ -75,9 +75,9 @@ class TextFile:
             if not text.endswith(b"\n"):
                 text, at_end = text + b"\n", True
             block = TextBlock(text, self.path, line)
-            if has_ids is None and (len(block.id_lines) or len(block.field_lines)):
+            if has_ids is None and len(data_lines := block.data_lines()):
                 # As in CNTK, the first line decides. Without an id there, every line is a sequence.
-                has_ids = bool(len(block.id_lines)) and bool((block.id_lines[0] <= block.field_lines[:1]).all())
+                has_ids = data_lines[0] in block.id_lines[:1]
             line_count = block.line_count
             if has_ids:
                 starts = np.append(True, block.ids[1:] != block.ids[:-1])
@@ -85,7 +85,7 @@ class TextFile:
                 if not at_end:  # The last sequence may go on.
                     first_lines, ids, line_count = first_lines[:-1], ids[:-1], int(first_lines[-1])
             else:
-                first_lines = np.union1d(block.field_lines, block.id_lines)
+                first_lines = block.data_lines()
                 ids = np.arange(count, count + len(first_lines))
             used = block.offset_of(line_count)
             text, line, done, count = text[used:], line + line_count, done + used, count + len(ids)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cntk2onnx_runtime.data.numbers import WIDEST, MalformedNumber, parse_integers, parse_reals
+from cntk2onnx_runtime.data.numbers import WIDEST, MalformedNumber, find, parse_integers, parse_reals
 from cntk2onnx_runtime.errors import DataError
 from cntk2onnx_runtime.sparse import Array, SparseRows, offsets
 
+_COMMENT = ord("#")
 _LONGEST_QUOTE = 40
 
 
@@ -28,23 +29,23 @@ class TextBlock:
         is_bar = characters == ord("|")
         in_word = (characters > ord(" ")) ^ is_bar
         edges = np.flatnonzero(in_word[1:] != in_word[:-1])
-        self._starts, self._ends = edges[::2] + 1, edges[1::2] + 1
+        edges += 1
+        self._bounds = edges.reshape(-1, 2)
+        self._starts, self._ends = self._bounds.T
 
-        bars = np.flatnonzero(is_bar)
-        if (nameless := ~in_word[bars + 1]).any():
-            raise self._error_at(
-                bars[nameless][0], "a stream's name must follow '|' directly; in a comment, write '|#'"
-            )
-        names = np.flatnonzero(is_bar[edges[::2]])
-        lines = np.searchsorted(self._line_ends, bars)
-        line_words = np.concatenate(([0], np.searchsorted(self._starts, self._line_ends)))
-        stops = np.minimum(np.append(names[1:], len(self._starts)), line_words[lines + 1])
-        is_data = characters[bars + 1] != ord("#")
-        self._names, self._stops, self.field_lines = names[is_data], stops[is_data], lines[is_data]
+        names = np.flatnonzero(is_bar.take(self._starts - 1))
+        if len(names) != np.count_nonzero(is_bar):
+            bar = (is_bar[:-1] & ~in_word[1:]).argmax()
+            raise self._error_at(bar, "a stream's name must follow '|' directly; in a comment, write '|#'")
+        line_words = np.concatenate(([0], np.searchsorted(edges, self._line_ends, side="right") // 2))
+        line_fields = np.searchsorted(names, line_words)
+        lines = np.repeat(np.arange(self.line_count), np.diff(line_fields))
+        self._initials = characters.take(self._starts[names])
+        self._names, self.field_lines = names, lines
+        self._following = np.append(names, len(self._starts))
+        self._line_words = line_words
 
-        first_bar = line_words[1:].copy()
-        first_bar[lines[::-1]] = names[::-1]
-        leading = first_bar - line_words[:-1]
+        leading = np.minimum(self._following[line_fields[:-1]], line_words[1:]) - line_words[:-1]
         self.id_lines = np.flatnonzero(leading)
         words = line_words[self.id_lines]
         self.ids = self._parse(parse_integers, self._starts[words], self._ends[words], "a sequence id or '|name'")
@@ -59,19 +60,26 @@ class TextBlock:
         """Where a line starts in the text that the block was given."""
         return int(self._line_ends[line - 1]) if line else 0
 
+    def data_lines(self) -> Array:
+        """The lines that hold more than blanks and comments."""
+        holds_data = np.zeros(self.line_count, bool)
+        holds_data[self.id_lines] = holds_data[self.field_lines[self._initials != _COMMENT]] = True
+        return np.flatnonzero(holds_data)
+
     def stream_names(self) -> list[str]:
-        bounds = zip(self._starts[self._names].tolist(), self._ends[self._names].tolist(), strict=True)
+        bounds = self._bounds[self._names[self._initials != _COMMENT]].tolist()
         text = self._text.tobytes()
         return [_decode(name) for name in dict.fromkeys(text[start:end] for start, end in bounds)]
 
     def fields_of(self, stream: str, line_count: int) -> Array:
         """The stream's fields in the first `line_count` lines."""
         name = stream.encode(errors="surrogateescape")
-        names = self._names[: np.searchsorted(self.field_lines, line_count)]
-        starts = self._starts[names]
-        fields = np.flatnonzero(self._ends[names] - starts == len(name))
-        for place, character in enumerate(name):
-            fields = fields[self._text[starts[fields] + place] == character]
+        fields = np.flatnonzero(self._initials[: np.searchsorted(self.field_lines, line_count)] == name[0])
+        starts, ends = self._bounds.take(self._names[fields], axis=0).T
+        matches = ends - starts == len(name)
+        for place in range(1, len(name)):
+            matches &= self._text.take(starts + place, mode="clip") == name[place]
+        fields = np.compress(matches, fields)
         lines = self.field_lines[fields]
         if (repeated := lines[1:] == lines[:-1]).any():
             raise self.error(lines[repeated.argmax()], f"stream {stream!r} appears twice")
@@ -79,7 +87,8 @@ class TextBlock:
 
     def counts(self, fields: Array) -> Array:
         """How many words each field's sample has."""
-        return self._stops[fields] - self._names[fields] - 1  # type: ignore[no-any-return]
+        stops = np.minimum(self._following[fields + 1], self._line_words[self.field_lines[fields] + 1])
+        return stops - self._names[fields] - 1  # type: ignore[no-any-return]
 
     def is_sparse(self, fields: Array) -> bool:
         """Going by the first value. Only sparse samples can be empty."""
@@ -87,33 +96,35 @@ class TextBlock:
         return all(ord(":") in self._text[self._starts[word] : self._ends[word]] for word in words)
 
     def dense(self, fields: Array, stream: str, width: int, dtype: str) -> Array:
-        values = self._reals(*self._words(fields), dtype, f"a number in stream {stream!r}")
         counts = self.counts(fields)
+        values = self._reals(*self._words(fields, counts), dtype, f"a number in stream {stream!r}")
         if (wrong := counts != width).any():
             message = f"stream {stream!r} has {counts[wrong][0]} values, but a sample has {width}"
             raise self.error(self.field_lines[fields[wrong][0]], message)
         return values.reshape(len(fields), width)
 
     def sparse(self, fields: Array, stream: str, width: int, dtype: str) -> SparseRows:
-        starts, ends = self._words(fields)
+        counts = self.counts(fields)
+        starts, ends = self._words(fields, counts)
         wanted = f"index:value in the sparse stream {stream!r}"
-        colons = np.append(np.flatnonzero(self._text == ord(":")), len(self._text))
-        colons = colons[np.searchsorted(colons, starts)]
+        colons = find(self._text, starts, ends, ord(":"))
         if (wrong := (colons >= ends - 1) | (colons == starts)).any():
             raise self._unexpected(starts[wrong][0], ends[wrong][0], wanted)
         indices = self._parse(parse_integers, starts, colons, wanted)
         if (wrong := indices >= width).any():
             message = f"index {indices[wrong][0]} in stream {stream!r} is outside 0 to {width - 1}"
             raise self._error_at(starts[wrong][0], message)
-        values = self._reals(colons + 1, ends, dtype, wanted)
-        return SparseRows(self.counts(fields), indices.view(np.int64), values, width)
+        return SparseRows(counts, indices.view(np.int64), self._reals(colons + 1, ends, dtype, wanted), width)
 
-    def _words(self, fields: Array) -> tuple[Array, Array]:
-        counts = self.counts(fields)
-        first = offsets(counts)
-        words = np.repeat(self._names[fields] + 1 - first[:-1], counts)
-        words += np.arange(first[-1])
-        return self._starts.take(words), self._ends.take(words)
+    def _words(self, fields: Array, counts: Array) -> tuple[Array, Array]:
+        """Where the words of the fields' samples start and end."""
+        firsts = self._names[fields] + 1
+        if (counts == counts[0]).all():
+            words = (firsts[:, None] + np.arange(counts[0])).ravel()
+        else:
+            words = np.repeat(firsts - offsets(counts)[:-1], counts) + np.arange(counts.sum())
+        starts, ends = self._bounds.take(words, axis=0).T
+        return starts, ends
 
     def _reals(self, starts: Array, ends: Array, dtype: str, wanted: str) -> Array:
         exact = self._parse(parse_reals, starts, ends, wanted)
