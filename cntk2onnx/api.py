@@ -1,0 +1,98 @@
+"""`convert`: from a CNTK model to an ONNX model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import onnx
+
+from cntk2onnx.errors import Error
+from cntk2onnx.formats.load import read_model
+from cntk2onnx.graph.model import Function
+from cntk2onnx.onnx_file import write_onnx
+from cntk2onnx.translate.export import complete, emit, interface_of
+from cntk2onnx.translate.options import ALL_PARAMETERS, Options, Selector
+from cntk2onnx.translate.translation import Translation
+
+Model = str | os.PathLike[str] | Function
+
+
+def root_of(model: Model) -> Function:
+    return model if isinstance(model, Function) else read_model(model)
+
+
+def _listed(selectors: Selector | Sequence[Selector]) -> Sequence[Selector]:
+    return selectors if isinstance(selectors, Sequence) and not isinstance(selectors, str) else [selectors]
+
+
+def convert(
+    model: Model,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    outputs: Sequence[Selector] | None = None,
+    gradients: Sequence[Selector] | Literal["all"] | None = None,
+    sequences: Literal["padded", "packed"] = "padded",
+    inputs: Sequence[Selector] = (),
+    ids: Sequence[Selector] = (),
+    dense: Sequence[Selector] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    rename: Mapping[str, str] | None = None,
+    keep_sequence_axis: bool = False,
+    batch_size: int | None = None,
+    streaming: bool = False,
+    training: bool = False,
+    optimize: bool = True,
+) -> onnx.ModelProto:
+    """Converts a CNTK model, and writes the result to `path` if there is one. Variables are selected by name or id.
+
+    Args:
+        model: A file in either of CNTK's formats, or a graph built or loaded in Python.
+        outputs: What to compute, in this order. The default is the model's predictions.
+        gradients: Parameters or inputs, or "all" for all parameters. The graph then runs in training mode, takes a
+            gradient for the first output, and also returns the gradient of each of these.
+        sequences: Whether sequences are [batch, time, ...] with padding, or [frames, ...] end to end.
+        inputs: Inner nodes at which to cut the graph. They become inputs.
+        ids: One-hot inputs to feed as token ids.
+        dense: Sparse inputs to feed as dense tensors.
+        shapes: Sample shapes for inputs whose shape is free or unknown.
+        rename: New names for inputs and outputs.
+        keep_sequence_axis: Keep a sequence axis even though nothing looks along it.
+        batch_size: Fix the size of the batch axis.
+        streaming: Make recurrent state inputs and outputs, so that sequences can be fed in chunks.
+        training: Run dropout and batch normalization in training mode, even without gradients.
+        optimize: Turn it off to get each op as CNTK saved it, with no rewrites and no fused cells.
+    """
+    options = Options(
+        outputs=None if outputs is None else _listed(outputs),
+        inputs=_listed(inputs),
+        gradients=ALL_PARAMETERS if gradients == ALL_PARAMETERS else _listed(gradients or ()),
+        sequences=sequences,
+        keep_sequence_axis=keep_sequence_axis,
+        ids=_listed(ids),
+        dense=_listed(dense),
+        shapes=shapes or {},
+        rename=rename or {},
+        batch_size=batch_size,
+        streaming=streaming,
+        training=training,
+        optimize=optimize,
+    )
+    if path is not None:
+        refuse_to_overwrite(model, path)
+    result = export(Translation(root_of(model), options))
+    if path is not None:
+        write_onnx(result, Path(path))
+    return result
+
+
+def export(translation: Translation) -> onnx.ModelProto:
+    complete(translation)
+    return emit(interface_of(translation))
+
+
+def refuse_to_overwrite(model: Model, path: str | os.PathLike[str]) -> None:
+    if isinstance(model, str | os.PathLike) and os.path.exists(path) and os.path.samefile(model, path):
+        raise Error(f"the output {os.fspath(path)} is the model itself; choose another path")

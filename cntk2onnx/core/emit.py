@@ -1,0 +1,198 @@
+"""Core nodes to ONNX nodes."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import onnx
+from onnx import helper
+
+from cntk2onnx.core.node import (
+    INT64,
+    Array,
+    Constant,
+    Dim,
+    DType,
+    Node,
+    Primitive,
+    Type,
+    as_shape,
+    computed_as,
+    constant,
+    leaf,
+    topological,
+)
+from cntk2onnx.errors import GraphError
+
+Emitted: TypeAlias = str | Node | tuple[str, ...]
+"""The name of an ONNX value, a node to emit in its place, or the names of several results."""
+Argument: TypeAlias = str | Node | None
+
+
+@dataclass
+class Instruction:
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+    domain: str = ""
+    name: str = ""
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[tuple[str, onnx.TypeProto]] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
+    outputs: list[tuple[str, onnx.TypeProto]] = field(default_factory=list)
+
+
+@dataclass
+class Shared:
+    """What a graph and its subgraphs have in common."""
+
+    taken: set[str]
+    counts: Counter[str] = field(default_factory=Counter)
+    initializers: dict[str, Array] = field(default_factory=dict)
+    constants: dict[Node, str] = field(default_factory=dict)
+    functions: list[onnx.FunctionProto] = field(default_factory=list)
+    """Model-local functions other than our own domains', which are looked up by name."""
+
+    def fresh(self, stem: str) -> str:
+        while (name := f"{stem}_{self.counts[stem]}") in self.taken:
+            self.counts[stem] += 1
+        self.taken.add(name)
+        return name
+
+
+def tensor_type(dtype: DType, shape: Iterable[Dim]) -> onnx.TypeProto:
+    dims = [n if isinstance(n, int) else None for n in shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(computed_as(dtype)), dims)
+
+
+class Emitter:
+    """Fills one ONNX graph. `op.Add(a, b)` adds a node, and takes core nodes as well as the names of values."""
+
+    def __init__(self, shared: Shared, parent: Emitter | None = None) -> None:
+        self.shared, self.graph = shared, Graph()
+        self._emitted: ChainMap[Node, str | tuple[str, ...]] = parent._emitted.new_child() if parent else ChainMap()
+        self._vectors: ChainMap[Node, str] = parent._vectors.new_child() if parent else ChainMap()
+        self._sizes: ChainMap[Node, tuple[str, int]] = parent._sizes.new_child() if parent else ChainMap()
+
+    def __getattr__(self, op_type: str) -> Callable[..., str]:
+        return lambda *inputs, **attributes: self.node(op_type, inputs, **attributes)[0]
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Iterable[Argument],
+        outputs: int = 1,
+        domain: str = "",
+        name: str = "",
+        **attributes: Any,
+    ) -> tuple[str, ...]:
+        names = ["" if x is None else self.name(x) for x in inputs]
+        results = [self.shared.fresh(op_type) for _ in range(outputs)]
+        label = f"{name} ({results[0]})" if name else results[0]
+        self.graph.instructions.append(Instruction(op_type, names, results, attributes, domain, label))
+        return tuple(results)
+
+    def custom(self, domain: str, op_type: str, *inputs: Argument, **attributes: Any) -> str:
+        return self.node(op_type, inputs, domain=f"cntk2onnx.{domain}", **attributes)[0]
+
+    def cast(self, x: Argument, dtype: DType) -> str:
+        return self.Cast(x, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+    def name(self, value: str | Node) -> str:
+        result = value if isinstance(value, str) else self.results(value)
+        assert isinstance(result, str)
+        return result
+
+    def results(self, root: Node) -> str | tuple[str, ...]:
+        """Emits `root`, and whatever it needs that this graph cannot see yet."""
+        if isinstance(root.primitive, Constant):
+            return self._initializer(root, root.primitive)
+        for node in topological([root], self._emitted):
+            if not (node.in_loop or node in self._emitted or isinstance(node.primitive, Constant)):
+                result = node.primitive.emit(self, node, *node.inputs)
+                self._emitted[node] = self.results(result) if isinstance(result, Node) else result
+        return self._emitted[root]
+
+    def _initializer(self, node: Node, primitive: Constant) -> str:
+        if node not in self.shared.constants:
+            name = self.shared.constants[node] = self.shared.fresh(primitive.name or "constant")
+            self.shared.initializers[name] = primitive.array
+        return self.shared.constants[node]
+
+    def vector(self, dims: Iterable[Dim]) -> str:
+        """Sizes as the int64 vector that ONNX ops take."""
+        shape = as_shape(dims)
+        known = [n for n in shape if isinstance(n, int)]
+        if len(known) == len(shape):
+            return self.name(constant(known, INT64))
+        parts = [self.vector([n]) if isinstance(n, int) else self._as_vector(n) for n in shape]
+        return parts[0] if len(parts) == 1 else self.Concat(*parts, axis=0)
+
+    def _as_vector(self, dim: Node) -> str:
+        if dim not in self._vectors:
+            if dim in self._sizes:
+                tensor, axis = self._sizes[dim]
+                self._vectors[dim] = self.Shape(tensor, start=axis, end=axis + 1)
+            else:
+                self._vectors[dim] = self.Unsqueeze(dim, self.vector([0]))
+        return self._vectors[dim]
+
+    def size_of_input(self, dim: Node) -> str:
+        if dim not in self._sizes:
+            raise GraphError("the graph needs a value that none of its inputs provides")
+        return self.Squeeze(self._as_vector(dim))
+
+    def bind(self, node: Node, name: str) -> None:
+        """Declares that the ONNX value `name` holds `node`. Its free sizes can then be read from it."""
+        self._emitted[node] = name
+        for axis, dim in enumerate(node.shape):
+            if isinstance(dim, Node):
+                self._sizes.setdefault(dim, (name, axis))
+
+    def wrap(self, name: str, dtype: DType, shape: Sequence[Dim]) -> Node:
+        """A core node for an ONNX value, so that emission can go on in core terms."""
+        node = leaf(name, dtype, shape)
+        self.bind(node, name)
+        return node
+
+    def subgraph(self) -> Emitter:
+        """An emitter that sees what this one has emitted so far. Anything else is computed inside the subgraph."""
+        return Emitter(self.shared, self)
+
+    def argument(self, kind: onnx.TypeProto) -> str:
+        name = self.shared.fresh("argument")
+        self.graph.inputs.append((name, kind))
+        return name
+
+    def tensor_argument(self, dtype: DType, shape: Sequence[Dim]) -> Node:
+        return self.wrap(self.argument(tensor_type(dtype, shape)), dtype, shape)
+
+    def finish(self, results: Iterable[Node | tuple[str, onnx.TypeProto]]) -> Graph:
+        """The subgraph with these outputs. Each must be a value of its own, made inside it."""
+        typed = [(self.name(x), tensor_type(x.dtype, x.shape)) if isinstance(x, Node) else x for x in results]
+        own = {name for instruction in self.graph.instructions for name in instruction.outputs}
+        for name, kind in typed:
+            self.graph.outputs.append((name if name in own else self.Identity(name), kind))
+            own.discard(name)
+        return self.graph
+
+
+@dataclass(frozen=True)
+class Pick(Primitive):
+    """One result of a primitive that emits several. The other inputs are its sizes."""
+
+    index: int
+    dtype: DType
+
+    def infer(self, several: Node, *dims: Node) -> Type:
+        return self.dtype, as_shape(dims)
+
+    def emit(self, op: Emitter, y: Node, several: Node, *dims: Node) -> Emitted:
+        return op.results(several)[self.index]

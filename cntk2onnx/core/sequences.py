@@ -1,0 +1,132 @@
+"""Primitives over packed sequences: frames end to end, with one length for each sequence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from cntk2onnx.core.index import scatter_add, take
+from cntk2onnx.core.math import maximum
+from cntk2onnx.core.move import reshape
+from cntk2onnx.core.node import BOOL, INT64, Dim, Gradients, Node, Primitive, Type, as_dim, as_node
+from cntk2onnx.core.reduce import reduce_max
+
+if TYPE_CHECKING:
+    from cntk2onnx.core.emit import Emitted, Emitter
+
+
+@dataclass(frozen=True)
+class Pack(Primitive):
+    def infer(self, padded: Node, lengths: Node, frames: Node) -> Type:
+        return padded.dtype, (as_dim(frames), *padded.shape[2:])
+
+    def grad(self, g: Node, y: Node, padded: Node, lengths: Node, frames: Node) -> Gradients:
+        return (unpack(g, lengths, padded.shape[1]),)
+
+    def emit(self, op: Emitter, y: Node, padded: Node, lengths: Node, frames: Node) -> Emitted:
+        return op.custom("sequences", "Pack", padded, lengths)
+
+
+def pack(padded: Node, lengths: Node, frames: Dim) -> Node:
+    return Pack()(padded, lengths, as_node(frames))
+
+
+@dataclass(frozen=True)
+class Unpack(Primitive):
+    def infer(self, packed: Node, lengths: Node, time: Node) -> Type:
+        return packed.dtype, (lengths.shape[0], as_dim(time), *packed.shape[1:])
+
+    def grad(self, g: Node, y: Node, packed: Node, lengths: Node, time: Node) -> Gradients:
+        return (pack(g, lengths, packed.shape[0]),)
+
+    def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node, time: Node) -> Emitted:
+        return op.custom("sequences", "Unpack", packed, lengths, time)
+
+
+def unpack(packed: Node, lengths: Node, time: Dim) -> Node:
+    """[batch, time, ...], padded with zeros."""
+    return Unpack()(packed, lengths, as_node(time))
+
+
+@dataclass(frozen=True)
+class Mask(Primitive):
+    def infer(self, lengths: Node, time: Node) -> Type:
+        return BOOL, (lengths.shape[0], as_dim(time))
+
+    def emit(self, op: Emitter, y: Node, lengths: Node, time: Node) -> Emitted:
+        return op.custom("sequences", "Mask", lengths, time)
+
+
+def mask(lengths: Node, time: Dim) -> Node:
+    return Mask()(lengths, as_node(time))
+
+
+@dataclass(frozen=True)
+class Starts(Primitive):
+    def infer(self, lengths: Node) -> Type:
+        return INT64, lengths.shape
+
+    def emit(self, op: Emitter, y: Node, lengths: Node) -> Emitted:
+        return op.custom("sequences", "Starts", lengths)
+
+
+starts = Starts()
+"""The row of each sequence's first frame."""
+
+
+@dataclass(frozen=True)
+class Owners(Primitive):
+    def infer(self, lengths: Node, frames: Node) -> Type:
+        return INT64, (as_dim(frames),)
+
+    def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
+        return op.custom("sequences", "Owners", lengths)
+
+
+def owners(lengths: Node, frames: Dim) -> Node:
+    """The sequence that each frame belongs to. With counts for lengths, it repeats each index that often."""
+    return Owners()(lengths, as_node(frames))
+
+
+def longest(lengths: Node) -> Node:
+    return maximum(reshape(reduce_max(lengths), ()), 0)  # The maximum of an empty batch is the lowest integer.
+
+
+@dataclass(frozen=True)
+class Spread(Primitive):
+    """A primitive, so that a loop can keep one copy for each sequence instead of one for each frame."""
+
+    def infer(self, x: Node, lengths: Node, frames: Node) -> Type:
+        return x.dtype, (as_dim(frames), *x.shape[1:])
+
+    def grad(self, g: Node, y: Node, x: Node, lengths: Node, frames: Node) -> Gradients:
+        return (sum_frames(g, lengths),)
+
+    def emit(self, op: Emitter, y: Node, x: Node, lengths: Node, frames: Node) -> Emitted:
+        return take(x, owners(lengths, frames))
+
+
+def spread(x: Node, lengths: Node, frames: Dim) -> Node:
+    """Repeats each sequence's row of `x` for all of its frames."""
+    return Spread()(x, lengths, as_node(frames))
+
+
+def sum_frames(packed: Node, lengths: Node) -> Node:
+    return scatter_add(packed, owners(lengths, packed.shape[0]), lengths.shape[0])
+
+
+@dataclass(frozen=True)
+class Edge(Primitive):
+    """The first or the last frame of each sequence."""
+
+    last: bool
+
+    def infer(self, packed: Node, lengths: Node) -> Type:
+        return packed.dtype, (lengths.shape[0], *packed.shape[1:])
+
+    def grad(self, g: Node, y: Node, packed: Node, lengths: Node) -> Gradients:
+        rows = starts(lengths) + lengths - 1 if self.last else starts(lengths)
+        return (scatter_add(g, rows, packed.shape[0]),)
+
+    def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
+        return op.custom("sequences", "Last" if self.last else "First", packed, lengths)

@@ -1,0 +1,113 @@
+"""Emitted instructions to an onnx.ModelProto."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from cntk2onnx.core.emit import Emitter, Graph, Instruction, Shared
+from cntk2onnx.core.node import FLOAT16, FLOAT32, Dim, Node, Port
+
+OPSET, IR_VERSION = 18, 8
+
+
+def to_onnx(inputs: Sequence[Port], outputs: Sequence[Port], sizes: Mapping[Node, int | str]) -> onnx.ModelProto:
+    """`sizes` says how free dimensions are declared: by a name, or fixed to a number."""
+    op = Emitter(Shared(taken={port.name for port in (*inputs, *outputs)}))
+    for port in inputs:
+        op.bind(port.node, port.name)
+        if port.node.dtype == FLOAT16:
+            op.bind(port.node, op.cast(port.name, FLOAT32))
+        if port.default is not None:
+            op.shared.initializers[port.name] = port.default
+    results = [op.cast(p.node, FLOAT16) if p.node.dtype == FLOAT16 else op.name(p.node) for p in outputs]
+    graph = op.finish([(name, onnx.TypeProto()) for name in results])
+    renamed = {name: port.name for (name, _), port in zip(graph.outputs, outputs, strict=True)}
+    graph.outputs, used = [], _prune(graph)
+
+    model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="cntk2onnx")
+    calls: dict[tuple[str, str], None] = {}
+    _fill(model.graph, graph, renamed, calls)
+    model.graph.name = "cntk"
+    model.graph.input.extend(_declare(port, sizes) for port in inputs)
+    model.graph.output.extend(_declare(port, sizes) for port in outputs)
+    used.update(port.name for port in inputs)
+    for name, array in op.shared.initializers.items():
+        if name in used:
+            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor = model.graph.initializer.add(name=name, dims=array.shape, data_type=kind)
+            tensor.raw_data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    _add_functions(model, op.shared.functions, list(calls))
+    return model
+
+
+def _add_functions(model: onnx.ModelProto, given: list[onnx.FunctionProto], calls: list[tuple[str, str]]) -> None:
+    model.functions.extend(given)
+    ours = [call for call in calls if call not in {(f.domain, f.name) for f in given}]
+    if ours:
+        import cntk2onnx_custom_ops  # It loads onnxscript, which takes longer than converting most models.
+
+        model.functions.extend(cntk2onnx_custom_ops.function_protos(ours))
+    model.opset_import.add(domain="", version=OPSET)
+    for domain in dict.fromkeys(function.domain for function in model.functions):
+        model.opset_import.add(domain=domain, version=1)
+
+
+def _declare(port: Port, sizes: Mapping[Node, int | str]) -> onnx.ValueInfoProto:
+    def declared(axis: int, dim: Dim) -> int | str:
+        return dim if isinstance(dim, int) else sizes.get(dim, f"{port.name}_size_{axis}")
+
+    shape = [declared(axis, dim) for axis, dim in enumerate(port.node.shape)]
+    return helper.make_tensor_value_info(port.name, helper.np_dtype_to_tensor_dtype(port.node.dtype), shape)
+
+
+def _prune(graph: Graph) -> set[str]:
+    """Drops what no output needs, and moves into the branch of an If what only that branch needs.
+
+    Returns the names that the graph reads.
+    """
+    readers: defaultdict[str, set[Graph]] = defaultdict(set, {name: {graph} for name, _ in graph.outputs})
+    kept: defaultdict[Graph, list[Instruction]] = defaultdict(list)
+    for instruction in reversed(graph.instructions):
+        places = set().union(*(readers.get(name, ()) for name in instruction.outputs))
+        if not places:
+            continue
+        subgraphs = [value for value in instruction.attributes.values() if isinstance(value, Graph)]
+        place = places.pop() if len(places) == 1 and not subgraphs else graph
+        kept[place].append(instruction)
+        for name in instruction.inputs:
+            readers[name].add(place)
+        for subgraph in subgraphs:
+            for name in _prune(subgraph):
+                readers[name].add(subgraph if instruction.op_type == "If" else graph)
+    graph.instructions = []
+    for place, instructions in kept.items():
+        place.instructions[:0] = reversed(instructions)
+    return set(readers)
+
+
+def _fill(proto: onnx.GraphProto, graph: Graph, renamed: Mapping[str, str], calls: dict[tuple[str, str], None]) -> None:
+    proto.input.extend(helper.make_value_info(name, kind) for name, kind in graph.inputs)
+    proto.output.extend(helper.make_value_info(name, kind) for name, kind in graph.outputs)
+    for instruction in graph.instructions:
+        node = proto.node.add(
+            op_type=instruction.op_type,
+            name=instruction.name,
+            input=[renamed.get(name, name) for name in instruction.inputs],
+            output=[renamed.get(name, name) for name in instruction.outputs],
+        )
+        if instruction.domain:
+            node.domain = instruction.domain
+            calls[instruction.domain, instruction.op_type] = None
+        for key, value in instruction.attributes.items():
+            if isinstance(value, Graph):
+                inner = node.attribute.add(name=key, type=onnx.AttributeProto.GRAPH).g
+                inner.name = key
+                _fill(inner, value, renamed, calls)
+            else:
+                plain = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+                node.attribute.append(helper.make_attribute(key, plain))

@@ -1,0 +1,78 @@
+"""Ways to run a loop over a block of time steps in which every row is a real frame."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from cntk2onnx.core.emit import Emitter
+from cntk2onnx.core.loop import Loop
+from cntk2onnx.core.move import Broadcast, broadcast
+from cntk2onnx.core.node import Dim, Node, as_node, loop_body, rebuild
+from cntk2onnx.core.sequences import Spread
+
+
+@dataclass(frozen=True)
+class Block:
+    steps: Dim
+    rows: Dim
+    scanned: list[Node]
+    """[steps, rows, ...] each."""
+    per_sequence: list[Node]
+    states: list[Node]
+    reverse: bool = False
+
+
+class Stepper(Protocol):
+    scanned: list[Node]
+    """What it reads for each frame."""
+    per_sequence: list[Node]
+    shared: list[Node]
+    """What it reads whole."""
+
+    def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
+        """The states after the block, and the wanted values as [steps, rows, ...]."""
+        ...
+
+
+class ScanStepper:
+    """Runs any body, as an ONNX Scan."""
+
+    def __init__(self, loop: Loop, wanted: Sequence[Node]) -> None:
+        self._loop, self._results = loop, [*loop.updates, *wanted]
+        self._body = [node for node in loop_body(self._results) if node not in loop.carries]
+        outside = dict.fromkeys([*(x for node in self._body for x in node.inputs), *self._results])
+        framed = [x for x in outside if not x.in_loop and x.shape[:1] == (loop.frames,)]
+        self._spreads = [x for x in framed if isinstance(x.primitive, Spread)]
+        self._repeats = [
+            x for x in framed if isinstance(x.primitive, Broadcast) and loop.frames not in x.inputs[0].shape
+        ]
+        self.scanned = [x for x in framed if x not in self._spreads and x not in self._repeats]
+        self.scanned = self.scanned or [broadcast(as_node(0), [loop.frames])]  # Scan counts steps by its inputs.
+        self.per_sequence = [x.inputs[0] for x in self._spreads]
+        self.shared = [x for x in outside if not x.in_loop and x not in framed] + [x.inputs[0] for x in self._repeats]
+
+    def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
+        rows, step = as_node(block.rows), op.subgraph()
+        op.vector([rows])  # Emitted here, so that no step computes it.
+        bound = {x: step.tensor_argument(x.dtype, (rows, *x.shape[1:])) for x in (*self._loop.carries, *self.scanned)}
+        bound |= dict(zip(self._spreads, block.per_sequence, strict=True))
+        bound |= {x: broadcast(x.inputs[0], (rows, *x.shape[1:])) for x in self._repeats}
+        bound[as_node(self._loop.frames)] = rows
+        copies = rebuild(self._body, bound)
+        results = [copies.get(x, x) for x in self._results]
+
+        count = len(block.states)
+        directions = {"scan_input_directions": len(block.scanned), "scan_output_directions": len(results) - count}
+        names = op.node(
+            "Scan",
+            [*block.states, *block.scanned],
+            outputs=len(results),
+            body=step.finish(results),
+            num_scan_inputs=len(block.scanned),
+            **{key: [1] * n for key, n in directions.items() if block.reverse and n},
+        )
+        shapes = [x.shape for x in block.states] + [(block.steps, *x.shape) for x in results[count:]]
+        values = [op.wrap(name, x.dtype, shape) for name, x, shape in zip(names, results, shapes, strict=True)]
+        return values[:count], values[count:]

@@ -1,0 +1,36 @@
+"""Chooses the slower, exact sigmoid wherever a tiny probability matters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cntk2onnx.core.index import ArgExtreme, TopIndices
+from cntk2onnx.core.math import (
+    divide,
+    guarded_log,
+    guarded_power,
+    guarded_reciprocal,
+    guarded_sqrt,
+    log,
+    precise_sigmoid,
+    sigmoid,
+)
+from cntk2onnx.core.node import BOOL, Node, rebuild, topological
+from cntk2onnx.core.reduce import MatMul
+
+_MAGNIFYING = (guarded_log, log, guarded_reciprocal, divide, guarded_power, guarded_sqrt)
+
+
+def keep_sigmoid_tails(roots: Sequence[Node]) -> list[Node]:
+    """ONNX Runtime's Sigmoid is 0 below -18. A weighted sum hides that; a result, a logarithm or a ranking does not."""
+    order, exposed = topological(roots), set(roots)
+    for node in reversed(order):
+        primitive = node.primitive
+        magnifies = primitive in _MAGNIFYING or node.dtype == BOOL or isinstance(primitive, ArgExtreme | TopIndices)
+        hides = primitive is sigmoid or isinstance(primitive, MatMul) or primitive.binds_carries
+        if magnifies or (node in exposed and not hides):
+            exposed.update(node.inputs)
+    copies = rebuild(
+        order, {}, lambda old, new: precise_sigmoid(*new.inputs) if old.primitive is sigmoid and old in exposed else new
+    )
+    return [copies[root] for root in roots]

@@ -1,0 +1,54 @@
+"""What an op knows beyond its operands, and what it tells the rest of the export."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from cntk2onnx import core
+from cntk2onnx.core import Dim, Node
+from cntk2onnx.errors import GraphError
+
+
+@dataclass
+class Context:
+    """Shared by all ops of one export. An op inside a loop may be run several times, so entries are keyed by uid."""
+
+    training: bool = False
+    streaming: bool = False
+    mixes_batch: bool = False
+    """Set by an op whose result for one sample can depend on the others."""
+    assigned: dict[str, Node] = field(default_factory=dict)
+    """The value, without the axis of rows, that each assigned variable has after the call."""
+    resumed: dict[str, Node] = field(default_factory=dict)
+    """When streaming, the input that holds each delay's frames from the previous chunk."""
+    suspended: dict[str, Node] = field(default_factory=dict)
+    """The same after this chunk."""
+    rng: Node = field(default_factory=lambda: core.leaf("rng", core.INT64, (2,)))
+    """The input that holds the seed and the offset."""
+    saved_rng: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The seed and offset that each drawing op was saved with."""
+    drawn: dict[str, Dim] = field(default_factory=dict)
+    """How far each drawing op advances the offset."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an op. `call["name"]` is an attribute that must be there."""
+
+    uid: str
+    attributes: Mapping[str, Any]
+    context: Context
+    input_ids: Sequence[str] = ()
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.attributes:
+            raise GraphError(f"the attribute {key!r} is missing")
+        return self.attributes[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.attributes
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.attributes.get(key, default)

@@ -1,0 +1,59 @@
+"""From the name of a CNTK op to the function that translates it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from cntk2onnx import ops
+from cntk2onnx.ops.operand import Operand
+
+Translator = Callable[..., Operand | tuple[Operand, ...]]
+"""(call, *operands) to the op's outputs."""
+T = TypeVar("T", bound=Translator)
+
+
+@dataclass(frozen=True)
+class Op:
+    translate: Translator
+    broadcasts: bool = False
+    """Its output is at least as large as each operand, so one known operand suggests the shape of a recurrence."""
+    guess: Callable[..., Operand | None] | None = None
+    """(call, *operands), some of them None, to something of the output's shape: another way to size a recurrence."""
+    assigns: tuple[int, ...] = ()
+    """The inputs that it overwrites, through `Context.assigned`."""
+    assigns_in_training: tuple[int, ...] = ()
+    along_sequence: bool = False
+    """It needs whole sequences, so it can neither sit in a loop nor stream."""
+
+
+_ops: dict[str, Op] = {}
+
+
+def cntk_op(
+    *names: str,
+    broadcasts: bool = False,
+    guess: Callable[..., Operand | None] | None = None,
+    assigns: tuple[int, ...] = (),
+    assigns_in_training: tuple[int, ...] = (),
+    along_sequence: bool = False,
+) -> Callable[[T], T]:
+    """Registers a translator. The first line of its docstring goes into the table of ops."""
+
+    def register(translate: T) -> T:
+        for name in names:
+            _ops[name] = Op(translate, broadcasts, guess, assigns, assigns_in_training, along_sequence)
+        return translate
+
+    return register
+
+
+@functools.cache
+def all_ops() -> Mapping[str, Op]:
+    for module in pkgutil.iter_modules(ops.__path__):
+        importlib.import_module(f"{ops.__name__}.{module.name}")
+    return _ops

@@ -1,0 +1,43 @@
+"""The order of stages from a translation to an ONNX model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from cntk2onnx_runtime.signature import METADATA_KEY
+
+from cntk2onnx.core.rewrite import AFTER_GRADIENTS, rewrite
+from cntk2onnx.core.scan import schedule_loops
+from cntk2onnx.core.serialize import to_onnx
+from cntk2onnx.core.tails import keep_sigmoid_tails
+from cntk2onnx.translate.interface import Interface, build_interface
+from cntk2onnx.translate.translation import Translation
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def complete(translation: Translation) -> None:
+    """Adds the state and the gradients that the options ask for."""
+    translation.give_out_state()
+    if translation.options.optimize:
+        translation.optimize()
+    if translation.differentiated:
+        translation.boundary.sinks += translation.gradients(translation.feed_output_gradient())
+
+
+def interface_of(translation: Translation) -> Interface:
+    boundary, options = translation.boundary, translation.options
+    if options.optimize:
+        boundary.transform(lambda roots: rewrite(roots, AFTER_GRADIENTS))
+    boundary.transform(keep_sigmoid_tails)
+    mixes_batch = translation.context.mixes_batch or bool(translation.differentiated)
+    interface = build_interface(boundary, options, mixes_batch=mixes_batch)
+    interface.transform(lambda roots: schedule_loops(roots, fuse=options.optimize))
+    return interface
+
+
+def emit(interface: Interface) -> onnx.ModelProto:
+    model = to_onnx(interface.inputs, interface.outputs, interface.sizes)
+    model.metadata_props.add(key=METADATA_KEY, value=interface.signature.to_json())
+    return model

@@ -1,0 +1,100 @@
+"""The primitive ops that some variables need, with blocks looked through, in an order that they can run in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cntk2onnx.graph.index import GraphIndex
+from cntk2onnx.graph.model import Function, Variable
+
+
+@dataclass(eq=False)
+class Step:
+    function: Function
+    op: str
+    attributes: Mapping[str, Any]
+    inputs: list[Variable]
+    """Leaves or outputs of other steps, never a block's outputs or placeholders."""
+
+
+class Steps(dict[Function, Step]):
+    def __init__(
+        self,
+        index: GraphIndex,
+        outputs: Iterable[Variable],
+        given: Container[Variable] = (),
+        shortcut: Callable[[GraphIndex, Step], Step] = lambda index, step: step,
+    ) -> None:
+        """The search ends at the `given` variables."""
+        super().__init__()
+        self._given = given
+        self.leaves: list[Variable] = []
+        """In the order that a depth-first search meets them."""
+        seen: set[Variable] = set()
+        pending = [index.resolve(x) for x in outputs][::-1]
+        while pending:
+            variable = pending.pop()
+            function = variable.owner
+            if variable in seen:
+                continue
+            seen.add(variable)
+            if function is None or variable in given:
+                self.leaves.append(variable)
+            elif function not in self:
+                inputs = [index.resolve(x) for x in function.inputs]
+                step = self[function] = shortcut(index, Step(function, function.op, function.attributes, inputs))
+                pending += reversed(step.inputs)
+
+    def producer(self, variable: Variable) -> Step | None:
+        return None if variable.owner is None or variable in self._given else self[variable.owner]
+
+    def producers(self, variables: Iterable[Variable]) -> list[Step]:
+        return [step for step in map(self.producer, variables) if step is not None]
+
+    def upstream(self, variables: Iterable[Variable]) -> set[Variable]:
+        """The variables and all that they depend on."""
+        return _closure(variables, lambda x: step.inputs if (step := self.producer(x)) else ())
+
+    def downstream(self, variables: Iterable[Variable]) -> set[Variable]:
+        """The variables and all that depends on them."""
+        readers: dict[Variable, list[Variable]] = {}
+        for step in self.values():
+            for x in step.inputs:
+                readers.setdefault(x, []).extend(step.function.outputs)
+        return _closure(variables, lambda x: readers.get(x, ()))
+
+
+def _closure(start: Iterable[Variable], neighbours: Callable[[Variable], Iterable[Variable]]) -> set[Variable]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def components(steps: Iterable[Step], needs: Callable[[Step], Sequence[Step]]) -> Iterator[list[Step]]:
+    """The strongly connected components, each after those it needs (Tarjan's algorithm, without recursion)."""
+    low: dict[Step, float] = {}
+    open_steps: list[Step] = []
+    for root in steps:
+        stack: list[tuple[Step, int, Iterator[Step]]] = []
+        entering = None if root in low else root
+        while entering is not None or stack:
+            if entering is not None:
+                low[entering] = len(open_steps)
+                stack.append((entering, len(open_steps), iter(needs(entering))))
+                open_steps.append(entering)
+            step, depth, remaining = stack[-1]
+            entering = next((other for other in remaining if other not in low), None)
+            if entering is None:
+                stack.pop()
+                low[step] = min(low[other] for other in (step, *needs(step)))
+                if low[step] == depth:
+                    component = open_steps[depth:]
+                    del open_steps[depth:]
+                    low.update(dict.fromkeys(component, float("inf")))
+                    yield component

@@ -1,0 +1,111 @@
+"""Runs each step's op on operands, from the leaves to the chosen outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from cntk2onnx import core
+from cntk2onnx.errors import Error, GraphError, UnsupportedError
+from cntk2onnx.graph.index import GraphIndex
+from cntk2onnx.graph.model import Kind, Variable
+from cntk2onnx.ops.context import Call, Context
+from cntk2onnx.ops.layout import SequenceLayout
+from cntk2onnx.ops.operand import Operand
+from cntk2onnx.ops.registry import Op, all_ops
+from cntk2onnx.translate import loops
+from cntk2onnx.translate.idioms import EDGE, IDIOMS
+from cntk2onnx.translate.steps import Step, Steps, components
+
+
+def find_op(step: Step) -> Op | None:
+    return all_ops().get(step.op) or IDIOMS.get(step.op)
+
+
+def unsupported(index: GraphIndex, steps: Steps) -> list[str]:
+    return [index.describe(step.function) for step in steps.values() if find_op(step) is None]
+
+
+class Walk:
+    def __init__(self, index: GraphIndex, steps: Steps, context: Context) -> None:
+        if missing := unsupported(index, steps):
+            raise UnsupportedError(
+                f"{len(missing)} of the nodes that the outputs need cannot be exported:\n  "
+                + "\n  ".join(missing)
+                + "\nChoose other nodes with --outputs, or cut the graph after these with --inputs."
+            )
+        self.index, self.steps, self.context = index, steps, context
+        self.values: dict[Variable, Operand] = {}
+
+    def op(self, step: Step) -> Op:
+        op = find_op(step)
+        assert op is not None
+        return op
+
+    def call(self, step: Step) -> Call:
+        return Call(step.function.uid, step.attributes, self.context, [x.uid for x in step.inputs])
+
+    def assigned(self) -> list[Variable]:
+        """The variables that some step overwrites."""
+        targets = {}
+        for step in self.steps.values():
+            op = self.op(step)
+            places = op.assigns + (op.assigns_in_training if self.context.training else ())
+            for variable in (step.inputs[i] for i in places if i < len(step.inputs)):
+                if variable.kind not in (Kind.PARAMETER, Kind.CONSTANT):
+                    raise GraphError(
+                        f"{self.index.describe(step.function)} assigns to {variable.uid}, which is not stored"
+                    )
+                targets[variable] = None
+        return list(targets)
+
+    def run(self, leaf: Callable[[Variable], Operand]) -> Mapping[Variable, Operand]:
+        self.values.update((variable, leaf(variable)) for variable in self.steps.leaves)
+        for component in components(self.steps.values(), self.needs):
+            if len(component) > 1 or component[0] in self.needs(component[0]):
+                loops.translate_cycle(self, component)
+            else:
+                self.values.update(self.apply(component[0], self.values))
+        if self.context.streaming:
+            self._check_streams()
+        return self.values
+
+    def needs(self, step: Step) -> list[Step]:
+        return self.steps.producers(step.inputs)
+
+    def apply(self, step: Step, values: Mapping[Variable, Operand]) -> dict[Variable, Operand]:
+        with self.blame(step):
+            operands = same_type(step.inputs, [values[x] for x in step.inputs])
+            result = self.op(step).translate(self.call(step), *operands)
+            return dict(zip(step.function.outputs, result if isinstance(result, tuple) else (result,), strict=True))
+
+    @contextmanager
+    def blame(self, step: Step) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise type(error)(f"{self.index.describe(step.function)}: {error}") from error
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            # Attributes and input counts come from the file, so they can be anything.
+            cause = f"its inputs or attributes are not what this op takes ({error})"
+            raise GraphError(f"{self.index.describe(step.function)}: {cause}") from error
+
+    def _check_streams(self) -> None:
+        """The last frame so far may be read, as long as it does not flow back into the frames."""
+        for step in self.steps.values():
+            if step.op == EDGE and step.attributes["last"]:
+                after = self.steps.downstream(step.function.outputs)
+                if not any(isinstance(self.values[x].layout, SequenceLayout) for x in after if x in self.values):
+                    continue
+            if self.op(step).along_sequence:
+                raise GraphError(
+                    f"{self.index.describe(step.function)}: it needs whole sequences, so the model cannot stream"
+                )
+
+
+def same_type(variables: Sequence[Variable], operands: Sequence[Operand]) -> list[Operand]:
+    """CNTK converts constants to the type of the other operands, and float16 batch norm has float32 parameters."""
+    ranked = sorted(zip(variables, operands, strict=True), key=lambda pair: pair[0].kind == Kind.CONSTANT)
+    return [
+        x if x.dtype == ranked[0][1].dtype else x.with_value(core.cast(x.value, ranked[0][1].dtype)) for x in operands
+    ]
