@@ -1,0 +1,105 @@
+"""Random draws, as pure functions of a state and a key. A backward pass therefore sees the forward pass's draws."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from cntk2onnx.core.node import (
+    INT64,
+    Dim,
+    DType,
+    Gradients,
+    Node,
+    Primitive,
+    Type,
+    as_dim,
+    as_node,
+    as_nodes,
+    as_shape,
+    constant,
+)
+
+if TYPE_CHECKING:
+    from cntk2onnx.core.emit import Emitted, Emitter
+
+
+@dataclass(frozen=True)
+class Stream:
+    rng: Node
+    """The seed and the offset."""
+    key: int
+    """Streams with different keys are independent."""
+
+    @property
+    def inputs(self) -> tuple[Node, Node]:
+        return self.rng, as_node(self.key)
+
+    def rewound(self) -> Stream:
+        """The stream at offset 0, whose draws are the same on every call."""
+        return Stream(self.rng * constant([1, 0], INT64), self.key)
+
+
+@dataclass(frozen=True)
+class Draw(Primitive):
+    """Its inputs are sizes, not a value to take them from, so the draws of a recurrence are made outside its loop."""
+
+    op_type: str
+    parameters: tuple[float, ...]
+    dtype: DType
+
+    def infer(self, rng: Node, key: Node, *dims: Node) -> Type:
+        return self.dtype, as_shape(dims)
+
+    def emit(self, op: Emitter, y: Node, rng: Node, key: Node, *dims: Node) -> Emitted:
+        parameters = (constant(value, self.dtype) for value in self.parameters)
+        return op.custom("sampling", self.op_type, rng, key, op.vector(dims), *parameters)
+
+
+def draw(stream: Stream, op_type: str, parameters: Sequence[float], shape: Sequence[Dim], dtype: DType) -> Node:
+    """`op_type` names a distribution of the sampling domain."""
+    return Draw(op_type, tuple(parameters), dtype)(*stream.inputs, *as_nodes(shape))
+
+
+@dataclass(frozen=True)
+class Sample(Primitive):
+    distinct: bool
+
+    def infer(self, rng: Node, key: Node, weights: Node, count: Node) -> Type:
+        return INT64, (as_dim(count),)
+
+    def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
+        return op.custom("sampling", "SampleDistinct" if self.distinct else "Sample", *inputs)
+
+
+def sample(stream: Stream, weights: Node, count: int, *, distinct: bool) -> Node:
+    """The indices of `count` classes, drawn by weight."""
+    return Sample(distinct)(*stream.inputs, weights, as_node(count))
+
+
+@dataclass(frozen=True)
+class Frequency(Primitive):
+    """Its last inputs are the weights and the count."""
+
+    op_type: str
+
+    def infer(self, *inputs: Node) -> Type:
+        weights = inputs[-2]
+        return weights.dtype, weights.shape
+
+    def grad(self, *_: Node) -> Gradients:
+        return ()
+
+    def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
+        return op.custom("sampling", self.op_type, *inputs)
+
+
+def frequency(weights: Node, count: int) -> Node:
+    """How often each class is expected in a sample with duplicates."""
+    return Frequency("Frequency")(weights, as_node(count))
+
+
+def frequency_distinct(stream: Stream, weights: Node, count: int) -> Node:
+    """CNTK's estimate of the chance that each class is in a sample without duplicates."""
+    return Frequency("FrequencyDistinct")(*stream.inputs, weights, as_node(count))
