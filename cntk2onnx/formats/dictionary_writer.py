@@ -40,7 +40,7 @@ def write_dictionary(dictionary: Mapping[str, Any], file: BinaryIO) -> None:
     file.write(schema.LARGE_HEADER.pack(schema.LARGE_MAGIC, len(graph)))
     file.write(graph)
     for array, tensor in encoder.tensors:
-        if tensor.data_type not in schema.PACKED_FIELDS:
+        if array.dtype.kind != "f":  # CNTK 2.7 aborts on loading int8 from this layout, and int16 has no known form.
             raise UnsupportedError(f"a file over 2 GB cannot hold {array.dtype} values")
         file.write(np.ascontiguousarray(array, schema.PACKED_FIELDS[tensor.data_type][1]).data)
 

@@ -55,7 +55,8 @@ _ATTRIBUTES_BY_TYPE: dict[type, tuple[str, ...]] = {
         "rngSeed",
     ),
     Single: (
-        "DeletionPenalty", "InsertionPenalty", "SubstitutionPenalty",
+        "DeletionPenalty", "FrameDropThresh", "HSmoothingWeight", "InsertionPenalty", "SeqGammarAMF",
+        "SeqGammarBMMIFactor", "SeqGammarLMF", "SeqGammarWordPen", "SubstitutionPenalty",
     ),
     float: (
         "blendTimeConstant", "dropoutRate", "epsilon", "fillValue", "normalizationTimeConstant",

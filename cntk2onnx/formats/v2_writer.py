@@ -29,7 +29,11 @@ _KIND_NUMBERS = {kind: Size(number) for number, kind in schema.LEAF_KINDS.items(
 
 
 def write_model(root: Function, path: str | os.PathLike[str]) -> None:
-    """Writes the graph under `root`. On failure `path` is left as it was."""
+    """Writes the graph under `root`. On failure `path` is left as it was.
+
+    Infer the types of outputs first if there are loops. A file stores the type of the variable that closes a loop,
+    and without it CNTK fails on some loops, such as one that splices its state with its input.
+    """
     functions = _in_loading_order(root)
     if foreign := [
         f"{function.op} {function.name or function.uid!r}" for function in functions if _is_foreign(function)

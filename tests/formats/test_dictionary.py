@@ -122,7 +122,7 @@ VALUES = st.recursive(
         st.integers(-5, 5).map(Axis.static),
         st.sampled_from([BATCH_AXIS, Axis.sequence("t"), Axis(AxisKind.OPERAND_SEQUENCE), Axis(AxisKind.NEW_LEADING)]),
         arrays.arrays(
-            st.sampled_from([np.float16, np.float32, np.float64, np.int8]),
+            st.sampled_from([np.float16, np.float32, np.float64]),
             arrays.array_shapes(min_dims=0, min_side=0, max_side=3),
             elements=st.integers(-9, 9),
         ).map(np.transpose),
@@ -146,3 +146,12 @@ def test_values_survive_writing(path, is_large, value):
 def test_refuses_to_write_what_cntk_has_no_type_for(path, value):
     with pytest.raises(UnsupportedError, match="CNTK"):
         save({"key": value}, path)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_integer_tensors_are_for_small_files_only(path, dtype, monkeypatch):
+    dictionary = {"key": np.array([[-128], [127]], dtype)}
+    assert comparable(read(save(dictionary, path))) == comparable(dictionary)
+    monkeypatch.setattr(schema, "MAX_MESSAGE_BYTES", 0)
+    with pytest.raises(UnsupportedError, match="over 2 GB"):
+        save(dictionary, path)
