@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cntk2onnx import core
-from cntk2onnx.core import Dim, Node
+from cntk2onnx.core import Node
 from cntk2onnx.errors import GraphError
 
 
@@ -29,8 +29,6 @@ class Context:
     """The input that holds the seed and the offset."""
     saved_rng: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The seed and offset that each drawing op was saved with."""
-    drawn: dict[str, Dim] = field(default_factory=dict)
-    """How far each drawing op advances the offset."""
 
 
 @dataclass(frozen=True)

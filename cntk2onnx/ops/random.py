@@ -30,7 +30,6 @@ def _stream(call: Call) -> random.Stream:
     """The node's own stream of the graph's one state, which starts as that of the first node to draw."""
     context, seed = call.context, _as_int64(call.get("rngSeed", 0))
     context.saved_rng[call.uid] = seed, _as_int64(call.get("rngOffset", 0))
-    context.drawn[call.uid] = 1
     first_seed, _ = next(iter(context.saved_rng.values()))
     # The position keeps apart nodes with equal seeds. Neither it nor the distance between automatic seeds changes
     # when a script builds its graph again, as ids do, so a checkpoint's state resumes the same draws.

@@ -160,12 +160,12 @@ class Translation:
                 Source("state", uid, "", layout, shape, given.dtype, {"values": given}, default=empty, recurrent=True)
             )
             boundary.sinks.append(Sink("state", uid, "", layout, context.suspended[uid], recurrent=True))
-        if context.drawn:
-            saved = next(iter(context.saved_rng.values()), (0, 0))
+        if context.saved_rng:
+            saved = next(iter(context.saved_rng.values()))
             boundary.sources.append(
                 Source("rng", "rng", "rng", None, (2,), core.INT64, {"values": context.rng}, initial=saved)
             )
-            advance = core.constant([0, 1], core.INT64) * core.as_node(sum(context.drawn.values()))
+            advance = core.constant([0, 1], core.INT64)  # Each offset names a stream of its own.
             boundary.sinks.append(Sink("rng", "rng", "rng", None, context.rng + advance))
 
     def gradients(self, seed: Node) -> list[Sink]:
