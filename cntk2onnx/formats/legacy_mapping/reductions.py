@@ -74,9 +74,8 @@ def _criterion(b: Builder, labels: Tensor, prediction: Tensor, extra: Tensor | N
 
 @rule("SquareError", "EditDistanceError", "ForwardBackward")
 def _comparison(b: Builder, left: Tensor, right: Tensor) -> Tensor:
-    return b.apply(
-        _V2_NAMES.get(b.node.type, b.node.type), [b.column_like(left, right), right], (), static=True, **b.settings
-    )
+    inputs = [b.column_like(left, right), right]
+    return b.apply(_V2_NAMES.get(b.node.type, b.node.type), inputs, (), static=True, **b.settings)
 
 
 @rule("GMMLogLikelihood")

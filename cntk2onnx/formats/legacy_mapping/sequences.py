@@ -40,10 +40,10 @@ def _packed_index(b: Builder, source: Tensor, indices: Tensor) -> Tensor:
 
 @rule("GatherPacked")
 def _gather_packed(b: Builder, indices: Tensor, source: Tensor) -> Tensor:
-    if source.dynamic:
-        return b.apply("GatherPacked", [source, indices], source.shape)
-    columns = source if source.rank > 1 else b.reshape(source, (source.size, 1))
-    return b.apply("Gather", [b.reshape(indices, ()), columns], columns.shape[1:])
+    """From a source without dynamic axes it takes columns."""
+    if not source.dynamic and source.rank < 2:
+        source = b.reshape(source, (source.size, 1))
+    return b.apply("GatherPacked", [source, indices], source.shape if source.dynamic else source.shape[1:])
 
 
 @rule("ScatterPacked")
