@@ -9,10 +9,10 @@ from typing import Literal
 
 import onnx
 
+from cntk2onnx import onnx_file
 from cntk2onnx.errors import Error
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.model import Function
-from cntk2onnx.onnx_file import write_onnx
 from cntk2onnx.translate.export import complete, emit, interface_of
 from cntk2onnx.translate.options import ALL_PARAMETERS, Options, Selector
 from cntk2onnx.translate.translation import Translation
@@ -45,6 +45,7 @@ def convert(
     streaming: bool = False,
     training: bool = False,
     optimize: bool = True,
+    inline_functions: bool = False,
 ) -> onnx.ModelProto:
     """Converts a CNTK model, and writes the result to `path` if there is one. Variables are selected by name or id.
 
@@ -64,6 +65,7 @@ def convert(
         streaming: Make recurrent state inputs and outputs, so that sequences can be fed in chunks.
         training: Run dropout and batch normalization in training mode, even without gradients.
         optimize: Turn it off to get each op as CNTK saved it, with no rewrites and no fused cells.
+        inline_functions: Use no model-local functions, for runtimes that lack them.
     """
     options = Options(
         outputs=None if outputs is None else _listed(outputs),
@@ -79,20 +81,25 @@ def convert(
         streaming=streaming,
         training=training,
         optimize=optimize,
+        inline_functions=inline_functions,
     )
     if path is not None:
         refuse_to_overwrite(model, path)
     result = export(Translation(root_of(model), options))
     if path is not None:
-        write_onnx(result, Path(path))
+        onnx_file.write_onnx(result, Path(path))
     return result
 
 
 def export(translation: Translation) -> onnx.ModelProto:
     complete(translation)
-    return emit(interface_of(translation))
+    result = emit(interface_of(translation))
+    if translation.options.inline_functions:
+        onnx_file.inline_functions(result)
+    return result
 
 
 def refuse_to_overwrite(model: Model, path: str | os.PathLike[str]) -> None:
-    if isinstance(model, str | os.PathLike) and os.path.exists(path) and os.path.samefile(model, path):
-        raise Error(f"the output {os.fspath(path)} is the model itself; choose another path")
+    for written in (Path(path), onnx_file.data_path(Path(path))):
+        if isinstance(model, str | os.PathLike) and written.exists() and written.samefile(model):
+            raise Error(f"the output {written} is the model itself; choose another path")

@@ -1,13 +1,90 @@
-"""Writes an ONNX model, with its weights in a second file if protobuf cannot hold them."""
+"""Whole ONNX models: writing them, and inlining their functions. Protobuf serializes nothing of 2 GiB or more."""
 
 from __future__ import annotations
 
+import math
+import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 from cntk2onnx_runtime.files import atomic_write
 
+MAX_INLINE_BYTES = 2_000_000_000
+"""More weights than this go to a second file. The rest of protobuf's 2 GiB is left for the graph."""
+_SMALL_BYTES = 1024  # Shape inference must be able to read axes and sizes, so they stay in the graph.
+_ALIGNMENT = 65536  # Lets runtimes map a tensor into memory, on Windows too.
 
-def write_onnx(model: onnx.ModelProto, path: Path) -> None:
+
+def data_path(path: Path) -> Path:
+    """Where the weights of a large model go."""
+    return Path(f"{path}.data")
+
+
+def is_large(model: onnx.ModelProto) -> bool:
+    return sum(map(_byte_count, model.graph.initializer)) > MAX_INLINE_BYTES
+
+
+def write_onnx(model: onnx.ModelProto, path: Path) -> list[Path]:
+    """Returns the files that it wrote. Neither replaces an old one until both are complete."""
     with atomic_write(path) as file:
-        file.write(model.SerializeToString())
+        if not is_large(model):
+            file.write(model.SerializeToString())
+            return [path]
+        skeleton, offsets = _without_weights(model, data_path(path).name)
+        file.write(skeleton.SerializeToString())
+        file.flush()
+        os.fsync(file.fileno())  # A full disk must show before the old weights are replaced.
+        with atomic_write(data_path(path)) as weights:
+            for offset, tensor in offsets.items():
+                weights.seek(offset)
+                weights.write(tensor.raw_data)
+    return [path, data_path(path)]
+
+
+def inline_functions(model: onnx.ModelProto) -> None:
+    """Replaces each call of a model-local function by its body."""
+    from onnx.inliner import inline_local_functions
+
+    inlined = inline_local_functions(_without_weights(model, "unused")[0])
+    del model.graph.node[:], model.functions[:], model.opset_import[:]
+    model.graph.node.extend(inlined.graph.node)
+    domains = {"", *(node.domain for graph in graphs_in(model.graph) for node in graph.node)}
+    model.opset_import.extend(opset for opset in inlined.opset_import if opset.domain in domains)
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, and the bodies and branches in it at any depth."""
+    graphs = [graph]
+    for each in graphs:
+        yield each
+        graphs += [attribute.g for node in each.node for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _byte_count(tensor: onnx.TensorProto) -> int:
+    """Reading `raw_data` would copy it."""
+    return math.prod(tensor.dims) * int(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+
+
+def _without_weights(model: onnx.ModelProto, location: str) -> tuple[onnx.ModelProto, dict[int, onnx.TensorProto]]:
+    """A copy that looks for its weights in the file `location`, and the tensor that belongs at each offset there."""
+    graph = onnx.GraphProto(**_fields(model.graph, but="initializer"))
+    offsets, end = {}, 0
+    for tensor in model.graph.initializer:
+        length = _byte_count(tensor)
+        if length <= _SMALL_BYTES:
+            graph.initializer.append(tensor)
+            continue
+        offset = -(-end // _ALIGNMENT) * _ALIGNMENT
+        offsets[offset], end = tensor, offset + length
+        reference = graph.initializer.add(
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, data_location=tensor.EXTERNAL
+        )
+        for key, value in {"location": location, "offset": offset, "length": length}.items():
+            reference.external_data.add(key=key, value=str(value))
+    return onnx.ModelProto(**_fields(model, but="graph"), graph=graph), offsets
+
+
+def _fields(message: onnx.ModelProto | onnx.GraphProto, but: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name != but}

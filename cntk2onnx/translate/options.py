@@ -30,6 +30,7 @@ class Options:
     training: bool = False
     """Training mode without gradients. Gradients imply it."""
     optimize: bool = True
+    inline_functions: bool = False
 
     def __post_init__(self) -> None:
         if self.sequences not in ("padded", "packed"):

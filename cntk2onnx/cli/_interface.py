@@ -1,0 +1,75 @@
+"""Describes an ONNX model's inputs and outputs, and what its export left out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from cntk2onnx.cli._terminal import printable, table
+
+if TYPE_CHECKING:
+    import onnx
+
+    from cntk2onnx.graph.model import Variable
+    from cntk2onnx.translate.roles import Roles
+
+
+def describe_interface(model: onnx.ModelProto) -> dict[str, Any]:
+    """The tensors as the graph declares them, and the signature if the file has one. Plain data, for JSON."""
+    import json
+
+    from cntk2onnx_runtime.signature import METADATA_KEY, Signature
+
+    stored = next((entry.value for entry in model.metadata_props if entry.key == METADATA_KEY), None)
+    return {
+        "inputs": [_tensor(value) for value in model.graph.input],
+        "outputs": [_tensor(value) for value in model.graph.output],
+        "signature": None if stored is None else json.loads(Signature.from_json(stored).to_json()),
+    }
+
+
+def _tensor(value: onnx.ValueInfoProto) -> dict[str, Any]:
+    from onnx import helper
+
+    declared = value.type.tensor_type
+    known = declared.elem_type in helper.get_all_tensor_dtypes()
+    return {
+        "name": value.name,
+        "dtype": helper.tensor_dtype_to_np_dtype(declared.elem_type).name if known else None,
+        "shape": [dim.dim_value or dim.dim_param or None for dim in declared.shape.dim],
+    }
+
+
+def interface_table(interface: Mapping[str, Any]) -> str:
+    rows = []
+    for side in ("inputs", "outputs"):
+        entries = interface["signature"][side] if interface["signature"] else ()
+        meanings = {name: _meaning(entry, part) for entry in entries for part, name in entry["tensors"].items()}
+        rows += [
+            (side[:-1], x["name"], x["dtype"] or "?", shape_text(x["shape"]), meanings.get(x["name"], ""))
+            for x in interface[side]
+        ]
+    return table(rows)
+
+
+def _meaning(entry: Mapping[str, Any], part: str) -> str:
+    if part == "lengths":
+        return "sequence lengths"
+    words = (
+        "" if entry["role"] in ("data", "value") else entry["role"].replace("_", " "),
+        {"ids": "token ids", "sparse": f"sparse {part}"}.get(entry["encoding"], ""),
+        {"frames": "a row per frame", "sequence": "padded", "packed": "packed"}.get(entry["layout"], ""),
+    )
+    return ", ".join(filter(None, words))
+
+
+def shape_text(shape: Iterable[int | str | None] | None) -> str:
+    return "?" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def dropped_lines(roles: Roles) -> list[str]:
+    def listed(variables: Iterable[Variable]) -> str:
+        return printable(", ".join(x.name or x.uid for x in variables))
+
+    groups = {"losses and metrics": roles.criteria, "label inputs": roles.labels}
+    return [f"Dropped {what}: {listed(variables)}" for what, variables in groups.items() if variables]

@@ -1,0 +1,95 @@
+"""The flags that shape an export, which `convert` and `inspect` share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cntk2onnx.errors import Error
+
+if TYPE_CHECKING:
+    from cntk2onnx.translate.options import Options
+
+T = TypeVar("T")
+
+
+def add_export_flags(parser: argparse.ArgumentParser) -> None:
+    names: dict[str, Any] = {"metavar": "NAME", "nargs": "+", "action": "extend"}
+    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+    add = parser.add_argument_group(
+        "what to compute", "A NAME is a node's name or id; inspect lists them."
+    ).add_argument
+    add("--outputs", **names, help="the outputs, in this order (default: the model's predictions)")
+    add("--inputs", **names, help="inner nodes at which to cut the graph; they become inputs")
+    add("--gradients", **names, help="also return the gradients of these parameters or inputs; 'all' is all parameters")
+    add("--training", action="store_true", help="run dropout and batch normalization in training mode")
+    add("--streaming", action="store_true", help="expose recurrent state, so that sequences can be fed in chunks")
+
+    add = parser.add_argument_group("how the file is called").add_argument
+    add("--shape", metavar="NAME=3,32,32", type=_shape, **pairs, help="the sample shape of an input that has none")
+    add("--rename", metavar="OLD=NEW", type=_renaming, **pairs, help="a new name for an input or output")
+    add("--ids", **names, help="one-hot inputs to feed as token ids")
+    add("--dense", **names, help="sparse inputs to feed as dense tensors")
+    add(
+        "--sequences",
+        choices=("padded", "packed"),
+        default="padded",
+        help="[batch, time, ...] with padding (default), or [frames, ...] end to end",
+    )
+    add("--keep-sequence-axis", action="store_true", help="keep a sequence axis that nothing looks along")
+    add("--batch-size", metavar="N", type=positive, help="fix the size of the batch axis (default: free)")
+
+    add = parser.add_argument_group("how the file is built").add_argument
+    add("--inline-functions", action="store_true", help="use no model-local functions, for runtimes that lack them")
+    add("--no-optimize", action="store_true", help="translate each op as it was saved: no rewrites, no fused cells")
+
+
+def export_options(arguments: argparse.Namespace) -> Options:
+    from cntk2onnx.translate.options import ALL_PARAMETERS, Options
+
+    return Options(
+        outputs=arguments.outputs,
+        inputs=arguments.inputs or (),
+        gradients=ALL_PARAMETERS if arguments.gradients == [ALL_PARAMETERS] else arguments.gradients,
+        sequences=arguments.sequences,
+        keep_sequence_axis=arguments.keep_sequence_axis,
+        ids=arguments.ids or (),
+        dense=arguments.dense or (),
+        shapes=_mapping("--shape", arguments.shape),
+        rename=_mapping("--rename", arguments.rename),
+        batch_size=arguments.batch_size,
+        streaming=arguments.streaming,
+        training=arguments.training,
+        optimize=not arguments.no_optimize,
+        inline_functions=arguments.inline_functions,
+    )
+
+
+def positive(text: str) -> int:
+    if not (text.strip().isdecimal() and 0 < int(text) < 2**63):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"expected a name and its sizes, such as image=3,32,32, not {text!r}")
+    return name, tuple(map(positive, sizes.split(","))) if sizes else ()
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    old, _, new = text.rpartition("=")
+    if not (old and new):
+        raise argparse.ArgumentTypeError(f"expected OLD=NEW, such as Input3=image, not {text!r}")
+    return old, new
+
+
+def _mapping(flag: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    mapping: dict[str, T] = {}
+    for key, value in pairs:
+        if mapping.setdefault(key, value) != value:
+            raise Error(f"{flag} gives {key!r} two different values")
+    return mapping
