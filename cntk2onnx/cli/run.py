@@ -127,9 +127,8 @@ def _plan(
         session = Session(arguments.model, arguments.device, arguments.threads)
         return _Plan(session, _select(_values(session), arguments.outputs), [])
 
-    from cntk2onnx.translate.roles import find_roles
-
     from cntk2onnx import convert
+    from cntk2onnx.translate.roles import find_roles
 
     root = read_model(arguments.model)
     roles = find_roles(root)

@@ -95,7 +95,7 @@ class Input:
         if type(value) is list:
             return self._split_list(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return self._split_tensor(value, value.shape, value.dtype.kind)
+            return self._split_tensor(np.asarray(value), value.shape, value.dtype.kind)  # Not as an np.matrix.
         if isinstance(value, tuple) and _is_padded_pair(value):
             value = PackedValue.from_padded(*value)
         if isinstance(value, PackedValue):
@@ -158,7 +158,7 @@ class Input:
                 return None, None, lengths
             ids = first.ndim == 1 and not self._dense and first.dtype.kind in "iu"
             if ids or first.ndim > self._rank or (self.entry.shape == (1,) and largest(lengths) > 1):
-                frames = np.concatenate(items)
+                frames = np.asarray(np.concatenate(items))
                 if ids and first.shape == self.entry.shape and (lengths == len(first)).all():
                     self._refuse_if_one_hot(frames)
                 return frames, None, lengths

@@ -6,6 +6,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cntk2onnx.cli import run
+from cntk2onnx.formats.v2_writer import write_model
+from cntk2onnx.graph.model import Function, Kind, Variable
+from cntk2onnx.ops.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
 from tests.runtime import models
 
 DATA = "4 |S0 0:1 |other 1\n4 |S0 1:1.5\n6 |S0 1:-1\n9 |S0 0:3\n"
@@ -70,3 +73,45 @@ def test_mistakes_leave_no_file(command, tmp_path, arguments, message):
         command(models.doubler("packed", shape=(2,)), "data.ctf", *arguments)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.ctf", "model.onnx"]
     assert (tmp_path / "data.ctf").read_text() == DATA
+
+
+@pytest.fixture
+def regression(command, tmp_path):
+    """y = 2 x, saved with its squared error, which CNTK sums over the batch."""
+    axes, dtype = (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS), np.dtype("float32")
+    x, target = (Variable(Kind.INPUT, f"{name}_id", name, (2,), dtype, axes) for name in ("x", "target"))
+    weight = Variable(Kind.PARAMETER, "weight", "", (2,), dtype, (), value=np.float32([2, 2]))
+
+    def apply(op, name, *inputs):
+        function = Function(op, name, name, list(inputs))
+        function.outputs = [Variable(Kind.OUTPUT, f"{name}_Output_0", name, owner=function)]
+        return function.outputs[0]
+
+    y = apply("ElementTimes", "y", weight, x)
+    outputs = [y, apply("SquaredError", "loss", y, target)]
+    write_model(Function("Combine", "root", inputs=outputs, outputs=outputs), tmp_path / "model.cmf")
+    (tmp_path / "labelled.ctf").write_text(DATA.replace("\n", " |S1 0 1\n"))
+    return "model.cmf"
+
+
+@pytest.mark.parametrize("batch_size", ["1", "64"])
+def test_reports_criteria_over_the_whole_file(command, regression, capsys, batch_size):
+    streams = ["--stream", "S0=x", "--stream", "S1=target"]
+    command(regression, "labelled.ctf", *streams, "--batch-size", batch_size, "-o", "out.npz")
+    # The squared distances of the four frames of PRINTED from (0, 1) are 5, 4, 9 and 37.
+    assert capsys.readouterr().out.splitlines()[1].split() == ["loss", "55", "4", "13.75"]
+    with np.load("out.npz") as saved:
+        assert {name: array.tolist() for name, array in saved.items()} == {
+            "y": [[2, 0], [0, 3], [0, -2], [6, 0]],
+            "y.lengths": [2, 1, 1],
+        }
+
+
+def test_without_labels_a_cntk_model_gives_its_predictions(command, regression, capsys):
+    command(regression, "data.ctf", "--stream", "S0=x")
+    assert capsys.readouterr() == (PRINTED, "Criteria are left out: the data has no stream for target.\n")
+
+
+def test_labels_that_the_chosen_outputs_do_not_need_are_skipped(command, regression, capsys):
+    command(regression, "labelled.ctf", "--stream", "S0=x", "--stream", "S1=target", "--outputs", "y")
+    assert capsys.readouterr() == (PRINTED, "")

@@ -47,6 +47,7 @@ def test_every_form_of_sequences(layout, encoding):
         [each.astype(int) for each in ONE_HOT],
         np.array(ONE_HOT, object),
         [csr_matrix(each) for each in ONE_HOT],
+        [csr_matrix(each).todense() for each in ONE_HOT],
         [csr_array(ONE_HOT[0]), coo_matrix(ONE_HOT[1])],
         PackedValue.from_sequences(ONE_HOT),
         PackedValue(csr_matrix(np.concatenate(ONE_HOT)), [3, 1]),

@@ -61,19 +61,14 @@ class TextFile:
         has_ids: bool | None = None
         at_end = False
         while not at_end:
-            if len(text) > MAX_SEQUENCE_SIZE:
-                raise DataError(f"{self.path}, line {line}: a sequence is over the limit of {MAX_SEQUENCE_SIZE} bytes")
             # Doubling keeps the work linear where one sequence spans many blocks.
-            wanted = max(BLOCK_SIZE, len(text))
-            more = self._text.read(wanted)
-            at_end = len(more) < wanted
-            if not at_end:
-                more += self._text.readline(MAX_SEQUENCE_SIZE)
-            text += more.encode(errors="surrogateescape") + (b"\n" if at_end else b"")
-            if not text.endswith(b"\n") and len(text) > MAX_SEQUENCE_SIZE:
-                continue
-            if not text.endswith(b"\n"):
-                text, at_end = text + b"\n", True
+            more = self._text.read(max(BLOCK_SIZE, len(text)))
+            rest_of_line = self._text.readline(MAX_SEQUENCE_SIZE)
+            if max(len(text), len(rest_of_line)) >= MAX_SEQUENCE_SIZE:
+                message = f"a sequence here or below is over the limit of {MAX_SEQUENCE_SIZE} bytes"
+                raise DataError(f"{self.path}, line {line}: {message}")
+            at_end = not rest_of_line.endswith("\n")
+            text += (more + rest_of_line + "\n" * at_end).encode(errors="surrogateescape")
             block = TextBlock(text, self.path, line)
             if has_ids is None and len(data_lines := block.data_lines()):
                 # As in CNTK, the first line decides. Without an id there, every line is a sequence.

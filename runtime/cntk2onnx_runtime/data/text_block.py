@@ -33,19 +33,20 @@ class TextBlock:
         self._bounds = edges.reshape(-1, 2)
         self._starts, self._ends = self._bounds.T
 
-        names = np.flatnonzero(is_bar.take(self._starts - 1))
-        if len(names) != np.count_nonzero(is_bar):
+        self._names = np.flatnonzero(is_bar.take(self._starts - 1))  # The word that opens each field.
+        if len(self._names) != np.count_nonzero(is_bar):
             bar = (is_bar[:-1] & ~in_word[1:]).argmax()
             raise self._error_at(bar, "a stream's name must follow '|' directly; in a comment, write '|#'")
-        line_words = np.concatenate(([0], np.searchsorted(edges, self._line_ends, side="right") // 2))
-        line_fields = np.searchsorted(names, line_words)
-        lines = np.repeat(np.arange(self.line_count), np.diff(line_fields))
-        self._initials = characters.take(self._starts[names])
-        self._names, self.field_lines = names, lines
-        self._following = np.append(names, len(self._starts))
-        self._line_words = line_words
+        self._names_and_end = np.append(self._names, len(self._starts))
+        self._initials = characters.take(self._starts[self._names])
 
-        leading = np.minimum(self._following[line_fields[:-1]], line_words[1:]) - line_words[:-1]
+        # The first word and the first field of each line, and of the one after the last.
+        self._line_words = line_words = np.append(0, np.searchsorted(edges, self._line_ends, side="right") // 2)
+        line_fields = np.searchsorted(self._names, line_words)
+        self.field_lines = np.repeat(np.arange(self.line_count), np.diff(line_fields))
+
+        # What comes before a line's first bar can only be its sequence id.
+        leading = np.minimum(self._names_and_end[line_fields[:-1]], line_words[1:]) - line_words[:-1]
         self.id_lines = np.flatnonzero(leading)
         words = line_words[self.id_lines]
         self.ids = self._parse(parse_integers, self._starts[words], self._ends[words], "a sequence id or '|name'")
@@ -87,7 +88,7 @@ class TextBlock:
 
     def counts(self, fields: Array) -> Array:
         """How many words each field's sample has."""
-        stops = np.minimum(self._following[fields + 1], self._line_words[self.field_lines[fields] + 1])
+        stops = np.minimum(self._names_and_end[fields + 1], self._line_words[self.field_lines[fields] + 1])
         return stops - self._names[fields] - 1  # type: ignore[no-any-return]
 
     def is_sparse(self, fields: Array) -> bool:
