@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cntk2onnx.core.index import scatter_add, take
-from cntk2onnx.core.math import maximum
-from cntk2onnx.core.move import reshape
+from cntk2onnx.core.math import equal, maximum, where
+from cntk2onnx.core.move import narrow, reshape
 from cntk2onnx.core.node import BOOL, INT64, Dim, Gradients, Node, Primitive, Type, as_dim, as_node
 from cntk2onnx.core.reduce import reduce_max
 
@@ -126,7 +126,9 @@ class Edge(Primitive):
 
     def grad(self, g: Node, y: Node, packed: Node, lengths: Node) -> Gradients:
         rows = starts(lengths) + lengths - 1 if self.last else starts(lengths)
-        return (scatter_add(g, rows, packed.shape[0]),)
+        frames = packed.shape[0]
+        with_spare = scatter_add(g, where(equal(lengths, 0), as_node(frames), rows), frames + 1)  # For empty sequences.
+        return (narrow(with_spare, 0, 0, frames),)
 
     def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
         return op.custom("sequences", "Last" if self.last else "First", packed, lengths)

@@ -8,7 +8,7 @@ from cntk2onnx import core
 from cntk2onnx.core import Node
 from cntk2onnx.errors import GraphError
 from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Level, Operand, elementwise
+from cntk2onnx.ops.operand import Level, Operand, elementwise, level_of
 from cntk2onnx.ops.registry import cntk_op
 
 
@@ -102,11 +102,13 @@ def constant_like(call: Call, x: Operand) -> Operand:
 
 @cntk_op("EyeLikeOp")
 def eye_like(call: Call, x: Operand) -> Operand:
-    """The identity matrix in the shape of the operand."""
-    if x.rank != 2:
-        raise GraphError(f"the operand must be a matrix, not {core.describe(x.shape)}")
-    diagonal = core.equal(core.unsqueeze(core.arange(x.shape[0]), 1), core.arange(x.shape[1]))
-    return Operand(core.unsqueeze(core.cast(diagonal, x.dtype), 0), x.layout, Level.STATIC)
+    """The identity matrix in the shape of the operand, whose two axes may include the batch."""
+    if x.rank + level_of(x.layout) != 2 or level_of(x.layout) == Level.FRAME:
+        raise GraphError("the operand must have two axes, of which one may be the batch")
+    rows, columns = x.shape if x.layout is None else (x.layout.rows, *x.shape)
+    eye = core.cast(core.equal(core.unsqueeze(core.arange(rows), 1), core.arange(columns)), x.dtype)
+    call.context.mixes_batch |= x.layout is not None
+    return Operand.static(eye) if x.layout is None else Operand.of(eye, x.layout)
 
 
 @cntk_op("Assign", assigns=(0,))

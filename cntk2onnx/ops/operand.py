@@ -93,6 +93,10 @@ class Operand:
     def flatten(self) -> Operand:
         return self.reshape([core.size(self.shape)])
 
+    def vectors(self) -> Operand:
+        """What CNTK's matrix ops see as columns along the last axis: whole samples, or the rows of a static value."""
+        return self.with_rank(1) if self.layout is None else self.flatten()
+
     def with_rank(self, rank: int) -> Operand:
         """CNTK treats the missing leading axes of a sample as having size 1."""
         return self.reshape((1,) * (rank - self.rank) + self.shape)

@@ -86,17 +86,17 @@ def sum_all(call: Call, x: Operand) -> Operand:
 
 @cntk_op("Softmax", broadcasts=True)
 def softmax(call: Call, x: Operand) -> Operand:
-    """Normalises over the whole sample, whatever its rank."""
-    return x.flatten().map(core.softmax).reshape(x.shape)
+    """Normalises over the whole sample, whatever its rank, or over the last axis of a static value."""
+    return x.vectors().map(core.softmax).reshape(x.shape)
 
 
 @cntk_op("LogSoftmax", broadcasts=True)
 def log_softmax(call: Call, x: Operand) -> Operand:
     """The logarithm of the softmax over the whole sample."""
-    return x.flatten().map(core.log_softmax).reshape(x.shape)
+    return x.vectors().map(core.log_softmax).reshape(x.shape)
 
 
 @cntk_op("Hardmax", broadcasts=True)
 def hardmax(call: Call, x: Operand) -> Operand:
     """Marks the first maximum of the whole sample. It passes no gradient."""
-    return x.flatten().map(core.hardmax).reshape(x.shape)
+    return x.vectors().map(core.hardmax).reshape(x.shape)
