@@ -1,0 +1,138 @@
+"""What can be checked of an exported file with no reference: it loads, runs, and keeps a batch's sequences apart."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cntk2onnx_conformance.comparison import Row, Tolerance
+from cntk2onnx_conformance.values import Value, fed_inputs, run_afresh, with_role
+from cntk2onnx_runtime import Entry, InputError, RunError, Session
+from cntk2onnx_runtime.backend import Model
+
+
+class SelfCheckError(ValueError):
+    """The file does not run, or a sequence's result depends on the rest of its batch."""
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """A way to make up data. The signature does not say what a model needs, so several are tried."""
+
+    lengths: tuple[int, ...]
+    free_size: int
+    low: float
+    high: float
+
+
+_ATTEMPTS = (
+    _Attempt((5, 1, 3), 32, 0.05, 0.95),  # As an index, each of these is 0; as a weight or probability, it is valid.
+    _Attempt((9, 12, 10), 64, 1.0, 1.0),  # Long enough for slices and windows, and valid as a length or a flag.
+    _Attempt((40, 33, 35), 224, 0.05, 0.95),
+)
+_LOOSENESS = 10
+"""Kernels round differently for each batch size, whereas a leak between sequences is gross."""
+
+
+def check(model: Model) -> str:
+    """Returns a sentence on what was established. Raises a ValueError only if the file is at fault."""
+    session = Session(model)
+    signature, inputs = session.signature, fed_inputs(session)
+    failure: Exception | None = None
+    ran = False
+    for attempt in _ATTEMPTS:
+        rng = np.random.default_rng(0)
+        lengths = np.resize(attempt.lengths, signature.batch_size or len(attempt.lengths))
+        feed = {entry.name: _made_up(entry, lengths, attempt, rng) for entry in inputs}
+        try:
+            together = run_afresh(session, feed)
+            ran = True
+            if reason := _why_not_apart(session):
+                return f"It loads and runs. Samples were not run alone, because {reason}."
+            fault = _difference_when_alone(session, feed, together, len(lengths))
+            if fault is None:
+                return "It loads and runs, and a batch agrees with its samples run alone."
+            if not _is_touchy(session, feed, together, rng):
+                raise SelfCheckError(f"a batch does not agree with its samples run alone: {fault}")
+        except (InputError, RunError) as error:
+            failure = failure or error
+    if ran:
+        return "It loads and runs. Samples could not be compared with their batch on made-up data."
+    if signature.mixes_batch or any(entry.size is None or entry.role != "data" for entry in inputs):
+        return "It loads. It was not run, because made-up data does not have the sizes that it needs."
+    raise SelfCheckError(f"the file loads but does not run: {failure}")
+
+
+def _made_up(entry: Entry, lengths: np.ndarray, attempt: _Attempt, rng: np.random.Generator) -> Value:
+    has_time = entry.layout not in ("static", "batch")
+    if entry.layout == "frames":  # Each frame is a sample of its own, and may be a large image.
+        lengths = np.ones_like(lengths)
+    rows = () if entry.layout == "static" else (int(lengths.sum()) if has_time else len(lengths),)
+    shape = (*rows, *(attempt.free_size if size is None else size for size in entry.shape))
+    if entry.encoding == "dense":
+        array = rng.uniform(attempt.low, attempt.high, shape)
+    else:
+        array = np.zeros(shape, entry.dtype)
+        samples = array.reshape(*rows or (1,), -1)
+        samples[np.arange(len(samples)), rng.integers(samples.shape[1], size=len(samples))] = 1
+    return Value(array.astype(entry.dtype), lengths if has_time else None)
+
+
+def _why_not_apart(session: Session) -> str:
+    signature = session.signature
+    if signature.mixes_batch:
+        return "the model mixes the samples of a batch"
+    if with_role(signature.inputs, "rng"):
+        return "the model draws random numbers"
+    return "the model takes no batch" if all(entry.layout == "static" for entry in fed_inputs(session)) else ""
+
+
+def _batched_outputs(session: Session) -> list[Entry]:
+    return [entry for entry in with_role(session.signature.outputs, "value", "gradient") if entry.layout != "static"]
+
+
+def _sample(value: Value, index: int, copies: int = 1) -> Value:
+    if value.lengths is None:
+        return Value(value.array[[index] * copies])
+    frames = np.split(value.array, value.lengths.cumsum())[index]
+    return Value(np.concatenate([frames] * copies), value.lengths[[index] * copies])
+
+
+def _difference_when_alone(
+    session: Session, feed: Mapping[str, Value], together: Mapping[str, Value], count: int
+) -> str | None:
+    copies = session.signature.batch_size or 1
+    batched = [entry.name for entry in fed_inputs(session) if entry.layout != "static"]
+    for index in range(min(count, 3)):
+        alone = run_afresh(session, {**feed, **{name: _sample(feed[name], index, copies) for name in batched}})
+        for entry in _batched_outputs(session):
+            ours, theirs = _sample(together[entry.name], index), _sample(alone[entry.name], 0)
+            # A free dimension may be as long as the batch's longest sequence.
+            padded_further = entry.size is None and ours.array.shape[1:] != theirs.array.shape[1:]
+            if not padded_further and (fault := _difference(session, ours, theirs)):
+                return f"output {entry.name!r}, sample {index} ({fault})"
+    return None
+
+
+def _is_touchy(
+    session: Session, feed: Mapping[str, Value], together: Mapping[str, Value], rng: np.random.Generator
+) -> bool:
+    """Whether rounding can explain a difference, as near a tie: then so slight a change of the inputs shows too."""
+    nudged = dict(feed)
+    for entry in fed_inputs(session):
+        if entry.encoding != "ids":
+            array = feed[entry.name].array
+            noise = 1 + rng.uniform(0, 16, array.shape) * float(np.finfo(array.dtype).eps)
+            nudged[entry.name] = replace(feed[entry.name], array=(array * noise).astype(array.dtype))
+    results = run_afresh(session, nudged)
+    return any(_difference(session, results[entry.name], together[entry.name]) for entry in _batched_outputs(session))
+
+
+def _difference(session: Session, ours: Value, theirs: Value) -> str:
+    signature = session.signature
+    usual = Tolerance().for_reference(entry.dtype for entry in signature.inputs + signature.outputs)
+    row = Row("output", "")
+    row.add(ours, theirs, Tolerance(rtol=_LOOSENESS * usual.default_rtol))
+    return row.fault.removeprefix("batch 0").lstrip(",: ")
