@@ -117,10 +117,9 @@ class _Plan:
 def _plan(
     arguments: argparse.Namespace, data: DataFile, aliases: Mapping[str, str], stack: contextlib.ExitStack
 ) -> _Plan:
+    from cntk2onnx.formats.load import is_onnx, read_model
     from cntk2onnx_runtime import Session
     from cntk2onnx_runtime.backend import import_onnxruntime
-
-    from cntk2onnx.formats.load import is_onnx, read_model
 
     import_onnxruntime()
     if is_onnx(arguments.model):

@@ -1,8 +1,9 @@
 """Small ONNX files with a signature, built by hand so that the runtime is tested apart from the converter."""
 
 import numpy as np
-from cntk2onnx_runtime.signature import METADATA_KEY, Entry, Signature
 from onnx import TensorProto, helper, numpy_helper
+
+from cntk2onnx_runtime.signature import METADATA_KEY, Entry, Signature
 
 node = helper.make_node
 

@@ -3,12 +3,12 @@ import zipfile
 
 import numpy as np
 import pytest
-from cntk2onnx_runtime import DataError, PackedValue
-from cntk2onnx_runtime.data import match_streams, open_data, open_writer
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from cntk2onnx_runtime import DataError, PackedValue
+from cntk2onnx_runtime.data import match_streams, open_data, open_writer
 from tests.runtime.models import entry
 
 FRAMES = np.arange(24, dtype=np.float32).reshape(6, 2, 2)

@@ -7,13 +7,13 @@ from functools import cache
 import numpy as np
 import onnxruntime
 import pytest
-from cntk2onnx_runtime import InputError, OrtBackend, PackedValue, Session, SetupError
-from cntk2onnx_runtime.signature import METADATA_KEY
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from scipy.sparse import coo_matrix, csr_array, csr_matrix
 
+from cntk2onnx_runtime import InputError, OrtBackend, PackedValue, Session, SetupError
+from cntk2onnx_runtime.signature import METADATA_KEY
 from tests.runtime import models
 
 EYE = np.eye(4, dtype=np.float32)

@@ -3,13 +3,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
 from cntk2onnx_runtime import DataError
 from cntk2onnx_runtime.data import match_streams, open_data, text
 from cntk2onnx_runtime.data.numbers import WIDEST, MalformedNumber, parse_reals
 from cntk2onnx_runtime.values import to_array
-from hypothesis import given
-from hypothesis import strategies as st
-
 from tests.runtime.models import entry
 
 ENTRIES = [entry("x", "packed", (2,)), entry("w", "packed", (3,), axis="other")]

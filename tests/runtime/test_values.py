@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.sparse
-from cntk2onnx_runtime import InputError, PackedValue, SparseRows
-from cntk2onnx_runtime.values import BATCH_AXIS
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+
+from cntk2onnx_runtime import InputError, PackedValue, SparseRows
+from cntk2onnx_runtime.values import BATCH_AXIS
 
 FRAMES = np.arange(1.0, 9).reshape(4, 2)
 PADDED = [[[1, 2], [0, 0], [0, 0]], [[3, 4], [5, 6], [7, 8]]]
