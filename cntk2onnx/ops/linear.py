@@ -72,16 +72,16 @@ def transpose_times(call: Call, weight: Operand, x: Operand) -> Operand:
     return product(x, _transposed(weight), call["outputRank"])
 
 
-def cosine(a: Node, b: Node) -> Node:
-    """Along the last axis, which it drops. It is 0 where either vector is."""
-    norms = [core.reduce_sum(x * x, -1) for x in (a, b)]
+def unit_length(x: Node) -> Node:
+    """Along the last axis. A zero vector stays zero."""
+    square = core.reduce_sum(x * x, -1)
+    is_zero = core.equal(square, 0)
     # Keeping zero out of the root keeps its infinite slope out of the gradient.
-    scales = [core.masked(1 / core.sqrt(core.where(core.equal(n, 0), 1, n)), core.greater(n, 0)) for n in norms]
-    return core.squeeze(core.reduce_sum(a * b, -1) * scales[0] * scales[1], -1)
+    return x * core.where(is_zero, 0, 1 / core.sqrt(core.where(is_zero, 1, square)))
 
 
 @cntk_op("CosDistance")
 def cosine_distance(call: Call, a: Operand, b: Operand) -> Operand:
     """The cosine of the angle between two samples, and 0 if either is zero."""
     a, b = (x.flatten() for x in broadcast_together(a, b))
-    return a.with_value(cosine(a.value, b.value))
+    return a.with_value(core.squeeze(core.reduce_sum(unit_length(a.value) * unit_length(b.value), -1), -1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cntk2onnx import core
 from cntk2onnx.core import Node
+from cntk2onnx.core.surrogate import with_slope
 from cntk2onnx.errors import GraphError
 from cntk2onnx.ops.context import Call
 from cntk2onnx.ops.operand import Operand, full_rows
@@ -41,13 +42,16 @@ def cross_entropy_with_softmax(call: Call, scores: Operand, labels: Operand) -> 
 
 @cntk_op("Logistic")
 def logistic(call: Call, probabilities: Operand, labels: Operand, weights: Operand | None = None) -> Operand:
-    """The binary cross entropy, optionally weighted."""
+    """The binary cross entropy. Weights are scaled to a mean of 1 for the value, but not for the gradient."""
     p, y = matrices(call, probabilities, labels)
     y = core.stop_gradient(y)
     losses = -core.guarded_log(y * p + (1 - y) * (1 - p))
-    if weights is not None:
-        losses = losses * core.stop_gradient(full_rows(weights.flatten(), probabilities)[1][0])
-    return summed(losses)
+    if weights is None:
+        return summed(losses)
+    w = core.stop_gradient(full_rows(weights.flatten(), probabilities)[1][0])
+    total, rows = core.sum_all(losses * w), core.cast(core.as_node(p.shape[0]), p.dtype)
+    value = core.stop_gradient(total * core.guarded_reciprocal(core.sum_all(w)) * rows)
+    return Operand.static(with_slope(value, total, core.constant(1, p.dtype)))
 
 
 @cntk_op("ClassificationError")
