@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from cntk2onnx import core
 from cntk2onnx.core import Dim, Shape
-from cntk2onnx.core.windows import Window, not_negative
+from cntk2onnx.core.windows import Window, Windows, not_negative
 from cntk2onnx.errors import GraphError
 from cntk2onnx.ops.context import Call
 
@@ -62,6 +62,10 @@ class Sliding:
         )
 
 
+def windows_over(axes: Sequence[Sliding], shape: Shape) -> Windows:
+    return tuple(axis.window(length) for axis, length in zip(axes, shape, strict=True))
+
+
 def per_axis(values: Sequence[T], window_rank: int, defaults: Sequence[T]) -> list[T]:
     """A short list repeats its first item up to the window's rank, and takes the defaults beyond."""
     repeated = [values[0]] * (window_rank - len(values)) + list(values)
@@ -70,12 +74,12 @@ def per_axis(values: Sequence[T], window_rank: int, defaults: Sequence[T]) -> li
     return [*defaults[: len(defaults) - len(repeated)], *repeated]
 
 
-def slidings(call: Call, sizes: Shape, window_rank: int, strides: Sequence[Dim] | None = None) -> list[Sliding]:
-    """For a window with `sizes` on all axes. `strides` are the defaults, if they are not 1."""
+def slidings(call: Call, sizes: Shape, window_rank: int) -> list[Sliding]:
+    """For a window with `sizes` on all axes, of which the file gave the last `window_rank`."""
     rank = len(sizes)
     columns = [
         sizes,
-        per_axis(call["strides"], window_rank, strides or [1] * rank),
+        per_axis(call["strides"], window_rank, [1] * rank),
         per_axis(call.get("dilation", [1]), window_rank, [1] * rank),
         per_axis(call["autoPadding"], window_rank, [False] * rank),
         per_axis(call["lowerPad"], window_rank, [0] * rank),

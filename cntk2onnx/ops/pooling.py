@@ -10,7 +10,7 @@ from cntk2onnx.core.pooling import average_pool, global_average, global_max, max
 from cntk2onnx.core.windows import Window, Windows, counts
 from cntk2onnx.errors import GraphError
 from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.geometry import Sliding, per_axis, slidings
+from cntk2onnx.ops.geometry import Sliding, per_axis, slidings, windows_over
 from cntk2onnx.ops.operand import Operand, full_rows
 from cntk2onnx.ops.registry import cntk_op
 
@@ -24,7 +24,7 @@ def pool_axes(call: Call, rank: int) -> list[Sliding]:
 
 
 def is_global(call: Call) -> bool:
-    return call["poolingWindowShape"] in (None, _UNKNOWN_SHAPE)
+    return tuple(call["poolingWindowShape"]) == _UNKNOWN_SHAPE
 
 
 @cntk_op("Pooling")
@@ -82,7 +82,7 @@ def unpooling(call: Call, pooled: Operand, x: Operand) -> Operand:
     """Writes each value where its window of the second operand has its first maximum. The last window wins."""
     if call["poolingType"] != MAX:
         raise GraphError("only max pooling can be undone")
-    windows = tuple(axis.window(n) for axis, n in zip(pool_axes(call, x.rank), x.shape, strict=True))
+    windows = windows_over(pool_axes(call, x.rank), x.shape)
     expected = counts(windows, x.shape)
     if pooled.rank != x.rank or not all(map(core.may_equal, pooled.shape, expected)):
         raise GraphError(f"pooling gives the shape {core.describe(expected)}, not {core.describe(pooled.shape)}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind, Variable
 from cntk2onnx.ops.context import Call, Context
+from cntk2onnx.ops.regions import PROPOSAL_LAYER
 from cntk2onnx.ops.registry import Op
 from cntk2onnx.ops.sequence import edge, new_axis
 from cntk2onnx.translate.steps import Step
@@ -36,6 +37,8 @@ def shortcut(index: GraphIndex, step: Step) -> Step:
         and new_axis(Call("", where.attributes, Context(), [""]), "") is None
     ):
         return Step(step.function, EDGE, {"last": delay.op == "FutureValue"}, step.inputs[:1])
+    if step.op == "UserFunction" and step.attributes.get("native") and step.attributes.get("op_name") == PROPOSAL_LAYER:
+        return Step(step.function, PROPOSAL_LAYER, step.attributes.get("state", {}), step.inputs)
     return step
 
 

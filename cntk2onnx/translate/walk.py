@@ -14,6 +14,7 @@ from cntk2onnx.ops.layout import SequenceLayout
 from cntk2onnx.ops.operand import Operand
 from cntk2onnx.ops.registry import Op, all_ops
 from cntk2onnx.translate import loops
+from cntk2onnx.translate.crops import Crops
 from cntk2onnx.translate.idioms import EDGE, IDIOMS
 from cntk2onnx.translate.steps import Step, Steps, components
 
@@ -36,6 +37,7 @@ class Walk:
             )
         self.index, self.steps, self.context = index, steps, context
         self.values: dict[Variable, Operand] = {}
+        self._crops = Crops(self)
 
     def op(self, step: Step) -> Op:
         op = find_op(step)
@@ -43,7 +45,8 @@ class Walk:
         return op
 
     def call(self, step: Step) -> Call:
-        return Call(step.function.uid, step.attributes, self.context, [x.uid for x in step.inputs])
+        attributes = self._crops.attributes(step) if step.op == "Crop" else step.attributes
+        return Call(step.function.uid, attributes, self.context, [x.uid for x in step.inputs])
 
     def assigned(self) -> list[Variable]:
         """The variables that some step overwrites."""
