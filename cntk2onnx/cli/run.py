@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cntk2onnx.cli._data import add_stream_flag, stream_aliases
 from cntk2onnx.errors import Error
 
 if TYPE_CHECKING:
@@ -27,14 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="FILE", help="write the outputs to an .npz, .npy, .ctf or .txt file; - prints them"
     )
-    parser.add_argument(
-        "--stream",
-        metavar="STREAM=INPUT",
-        type=_alias,
-        action="append",
-        default=[],
-        help="feed an input from a stream or array of another name; may be repeated",
-    )
+    add_stream_flag(parser)
     parser.add_argument(
         "--outputs", metavar="NAME", nargs="+", action="extend", help="what to compute (default: the predictions)"
     )
@@ -55,9 +49,7 @@ def execute(arguments: argparse.Namespace) -> int:
     to_file = arguments.output not in (None, "-")
     if to_file:
         _refuse_overwriting(arguments.output, (arguments.model, arguments.data))
-    aliases = {target: stream for stream, target in arguments.stream}
-    if len(aliases) < len(set(arguments.stream)):
-        raise Error("--stream gives one input two different streams")
+    aliases = stream_aliases(arguments)
 
     with contextlib.ExitStack() as stack:
         data = stack.enter_context(open_data(arguments.data))
@@ -229,13 +221,6 @@ def _refuse_overwriting(output: str, inputs: Sequence[str]) -> None:
     for path in inputs:
         if os.path.exists(output) and os.path.exists(path) and os.path.samefile(output, path):
             raise Error(f"the output {output} is the input {path}; choose another name")
-
-
-def _alias(text: str) -> tuple[str, str]:
-    stream, _, target = text.partition("=")
-    if not (stream and target):
-        raise argparse.ArgumentTypeError(f"expected STREAM=INPUT, such as S0=query, not {text!r}")
-    return stream, target
 
 
 def _positive(text: str) -> int:

@@ -26,22 +26,24 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
     default_rtol: float = 0.0
-    least_atol: float = 0.0
+    reference_atol: float = 0.0
     reference_rtol: float = 0.0
 
     def for_reference(self, dtypes: Iterable[str], rtol: float = 0.0, atol: float = 0.0) -> Tolerance:
         """The default follows the coarsest of `dtypes`, unless the reference says it is less exact than that."""
         default = max(DEFAULT_RTOL.get(dtype, 0.0) for dtype in dtypes)
-        return replace(self, default_rtol=default, reference_rtol=rtol, least_atol=atol)
+        return replace(self, default_rtol=default, reference_rtol=rtol, reference_atol=atol)
 
-    def allowed(self, expected: Array) -> Array:
-        """Rounding errors grow with a tensor's largest values, also in the elements that cancel to nearly zero."""
-        size = np.where(np.isfinite(expected), np.abs(expected), 0)
-        scale = np.clip(size.max(initial=0), 0.1, 1e3)
+    def bounds(self, expected: Array) -> tuple[float, float]:
+        """(rtol, atol). Rounding errors grow with a tensor's largest values, also where others cancel to zero."""
+        scale = min(max(float(_finite_size(expected).max(initial=0)), 0.1), 1e3)
         base = self.default_rtol if self.rtol is None else self.rtol
         rtol = max(base, self.reference_rtol) if self.rtol is None else base
-        atol = max(base * scale, self.least_atol) if self.atol is None else self.atol
-        return np.asarray(atol + rtol * size)
+        return rtol, max(base * scale, self.reference_atol) if self.atol is None else self.atol
+
+
+def _finite_size(array: Array) -> Array:
+    return np.where(np.isfinite(array), np.abs(array), 0)
 
 
 @dataclass
@@ -87,10 +89,11 @@ class Row:
             self.shares.append(np.array([np.inf]))
             return
         ours, theirs = (np.atleast_1d(value.array).astype(np.float64) for value in (computed, expected))
+        rtol, atol = tolerance.bounds(theirs)
         with np.errstate(all="ignore"):
             same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
             error = np.where(same, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf))
-            share = np.where(same, 0, error / tolerance.allowed(theirs))
+            share = np.where(same, 0, error / (atol + rtol * _finite_size(theirs)))
             relative = np.where(np.isinf(error), np.inf, np.where(same | (theirs == 0), 0, error / np.abs(theirs)))
             decades = np.clip(np.ceil(np.log10(share)) - 1, DECADES[0], DECADES[-2])
         wrong = share > 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cntk2onnx_runtime import Entry, PackedValue, Session
+from cntk2onnx_runtime.independence import given_by_caller
 from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import pad, to_array
 
@@ -31,14 +32,14 @@ class Value:
         dirty = padded is not None and np.count_nonzero(padded) > np.count_nonzero(frames)
         return Value(frames, result.lengths, bool(dirty))
 
-    def as_input(self, entry: Entry) -> Any:
-        """Padding is NaN, so that a model which reads it cannot pass."""
+    def as_input(self, entry: Entry, padding: float = np.nan) -> Any:
+        """Padding is NaN by default, so that a model which reads it cannot pass."""
         if self.lengths is None:
             return self.array
         if entry.layout != "sequence" or entry.encoding != "dense" or self.array.dtype.kind != "f":
             return PackedValue(self.array, self.lengths)
         padded = pad(self.array, self.lengths).copy()
-        padded[np.arange(padded.shape[1]) >= self.lengths[:, None]] = np.nan
+        padded[np.arange(padded.shape[1]) >= self.lengths[:, None]] = padding
         return PackedValue.from_padded(padded, self.lengths)
 
 
@@ -47,7 +48,7 @@ def with_role(entries: tuple[Entry, ...], *roles: str) -> list[Entry]:
 
 
 def fed_inputs(session: Session) -> list[Entry]:
-    return with_role(session.signature.inputs, "data", "output_gradient")
+    return given_by_caller(session.signature.inputs)
 
 
 def run_afresh(session: Session, feed: Mapping[str, Value]) -> dict[str, Value]:

@@ -32,7 +32,7 @@ def convolution(kit, image, kernel, strides=None, padded=None, dtype=np.float32,
         kit.parameter(2, channels, *kernel),
         kit.batch(image),
         strides=(channels,) + (strides or ones),
-        auto_padding=[False] + list(padded or [True] * len(kernel)),
+        auto_padding=[False, *(padded or [True] * len(kernel))],
         dilation=(1,) + (dilation or ones),
         groups=groups,
     )

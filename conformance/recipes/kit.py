@@ -7,11 +7,12 @@ import zlib
 
 import cntk as C
 import numpy as np
+
 from cntk2onnx_conformance import recorder
 
 RECIPES = {}
 RAGGED = ((4, 1, 3),)
-RAGGED_THEN_SINGLE = RAGGED + ((1,),)
+RAGGED_THEN_SINGLE = (*RAGGED, (1,))
 SECONDS_PER_CASE = 120
 
 
@@ -48,7 +49,7 @@ one_hot = recorder.one_hot_rows
 def joined(*outputs):
     """The outputs behind one that holds them all, since a case has the gradient of its first output only."""
     flat = [output if len(output.shape) == 1 else C.reshape(output, (-1,)) for output in outputs]
-    return [C.splice(*flat)] + list(outputs)
+    return [C.splice(*flat), *outputs]
 
 
 class Kit:
