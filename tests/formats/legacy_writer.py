@@ -86,10 +86,14 @@ class Network:
         payload = self.since(27, pack("i", 1)) + pack("i", axis) + text(operation) + self.since(24, pack("?", axis > 0))
         return self.node("ReduceElements", operand, payload=payload)
 
-    def window(self, kernel, strides, maps=1, padded=(False,), hwc=False, pool_kind=0, transpose=False):
-        payload = shape(*kernel) + shape(maps) + shape(*strides) + flags(True) + flags(*padded) + shape(0) + shape(0)
-        payload += pack("iiQ", pool_kind, not hwc, 0) + self.since(9, pack("?", transpose))
+    def window(self, kernel, strides, maps=1, padded=(False,), hwc=False, shared=True, transpose=False):
+        payload = shape(*kernel) + shape(maps) + shape(*strides) + flags(shared) + flags(*padded) + shape(0) + shape(0)
+        payload += pack("iiQ", 0, not hwc, 0) + self.since(9, pack("?", transpose))
         return payload + self.since(20, shape(0)) + self.since(21, b"\0") + self.since(23, b"\0")
+
+    def convolution(self, weights, x, *window, **options):
+        payload = self.window(*window, **options) + b"\0" + self.since(18, shape(1))
+        return self.node("Convolution", weights, x, payload=payload)
 
     def image_convolution(self, weights, image, kernel, strides, maps, padded, hwc):
         """The old convolution node, whose `kernel` and `strides` are a height and a width."""

@@ -66,8 +66,7 @@ def _dropout(b: Builder, x: Tensor) -> Tensor:
 
 @rule("Cast")
 def _cast(b: Builder, x: Tensor) -> Tensor:
-    data_type = {"float32": 1, "float64": 2, "float16": 4}[b.node.dtype.name]
-    return b.apply("Cast", [x], x.shape, newDataType=data_type)
+    return b.apply("Cast", [x], x.shape, newDataType=b.node.dtype)
 
 
 @rule("BatchNormalization")

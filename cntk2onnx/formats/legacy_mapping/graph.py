@@ -8,7 +8,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cntk2onnx.errors import FormatError
+from cntk2onnx.errors import FormatError, GraphError
 from cntk2onnx.formats.legacy_mapping.builder import RULES, Builder, Shape, Tensor, broadcast
 from cntk2onnx.formats.legacy_payloads import Node
 from cntk2onnx.graph.model import Function, Kind, Tag, Variable
@@ -65,7 +65,10 @@ def _build_nodes(order: list[Node], delay_shapes: dict[str, Shape]) -> tuple[dic
             inputs = [tensors[name] for name in node.inputs]
         translatable = node.type in RULES and all(x.known for x in inputs)
         rule = RULES[node.type] if translatable else Builder.unsupported
-        tensors[node.name] = builder.finish(rule(builder, *inputs))
+        try:
+            tensors[node.name] = builder.finish(rule(builder, *inputs))
+        except GraphError as error:
+            raise FormatError(f"damaged legacy model: {node.type} node {node.name!r}: {error}") from None
     return tensors, builders
 
 

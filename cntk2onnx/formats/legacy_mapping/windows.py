@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Iterable
+from typing import cast
 
+from cntk2onnx.core import Dim
 from cntk2onnx.formats.legacy_mapping.builder import Builder, Shape, Tensor, padded, rule
 from cntk2onnx.formats.legacy_payloads import Settings
-
-_PLACEMENT = ("strides", "autoPadding", "lowerPad", "upperPad")
-
-
-def _extended(b: Builder, items: Sequence[Any], filter_rank: int, defaults: Sequence[Any]) -> tuple[Any, ...]:
-    """One item per axis: the outermost given item repeats over the filter's axes, and the others get defaults."""
-    b.require(0 < len(items) <= len(defaults), f"has the setting {items} for an input with {len(defaults)} axes")
-    items = (items[0],) * (min(filter_rank, len(defaults)) - len(items)) + tuple(items)
-    return (*defaults[: len(defaults) - len(items)], *items)
+from cntk2onnx.ops.geometry import Sliding, per_axis
 
 
 def _window(b: Builder, spans: Shape) -> Settings:
@@ -26,49 +21,51 @@ def _window(b: Builder, spans: Shape) -> Settings:
     if window.get("image"):
         filter_rank = 2
         window.update(kernel=window["kernel"][-2:], strides=window["strides"][-2:])
-    for key in ("kernel", "strides"):
-        window[key] = _extended(b, window[key], filter_rank, spans)
-    for key, default in (("lowerPad", 0), ("upperPad", 0), ("dilation", 1)):
-        window[key] = _extended(b, window[key], filter_rank, (default,) * rank)
-    for key, flag in (("autoPadding", False), ("sharing", True)):
-        window[key] = list(_extended(b, window[key], filter_rank, (flag,) * rank))
+    defaults = {"lowerPad": 0, "upperPad": 0, "dilation": 1, "autoPadding": False, "sharing": True}
+    for key in ("kernel", "strides", *defaults):
+        b.require(rank and window[key], f"has no {key}, or an input with no axes")
+        items = per_axis(window[key], filter_rank, [defaults[key]] * rank if key in defaults else spans)
+        window[key] = type(window[key])(items)
+    b.require(len(window["maps"]) in (1, rank), f"has the map count {window['maps']} for {rank} axes")
+    window["maps"] += (1,) * (rank - len(window["maps"]))
     b.require(all(window["kernel"] + window["strides"] + window["maps"]), "has a kernel, stride or map count of 0")
     return window
 
 
 def _placement(window: Settings) -> Settings:
-    return {key: window[key] for key in _PLACEMENT}
+    return {key: window[key] for key in ("strides", "autoPadding", "lowerPad", "upperPad")}
+
+
+def _slidings(window: Settings) -> list[Sliding]:
+    keys = ("kernel", "strides", "dilation", "autoPadding", "lowerPad", "upperPad")
+    return list(map(Sliding, *(window[key] for key in keys), itertools.repeat(window["ceilOutDim"])))
+
+
+def _fixed(sizes: Iterable[Dim]) -> Shape:
+    return cast(Shape, tuple(sizes))  # Legacy files have no free dimensions.
 
 
 def _positions(shape: Shape, window: Settings) -> Shape:
     """How many windows fit along each axis."""
-    counts = []
-    axes = zip(shape, window["kernel"], window["dilation"], *_placement(window).values(), strict=True)
-    for size, kernel, dilation, stride, automatic, lower, upper in axes:
-        room = size - 1 if automatic else size + lower + upper - (kernel - 1) * dilation - 1
-        counts.append((room + (stride - 1) * window["ceilOutDim"]) // stride + 1)
-    return tuple(counts)
+    return _fixed(map(Sliding.count, _slidings(window), shape))
 
 
-def _transposed_shape(shape: Shape, maps: int, window: Settings) -> Shape:
-    axes = zip((shape[0] // maps, *shape[1:]), window["kernel"], *_placement(window).values(), strict=True)
-    return tuple(
-        (size - 1) * stride + (1 if automatic else kernel - lower - upper)
-        for size, kernel, stride, automatic, lower, upper in axes
-    )
+def _groups(b: Builder, x: Tensor, window: Settings) -> int:
+    """Groups are not saved, but they leave kernels that step over all channels and cover only a part of them."""
+    groups, rest = divmod(x.shape[0], window["kernel"][0])
+    steps_over_channels = window["strides"][0] == x.shape[0] and not window["autoPadding"][0]
+    return groups if b.node.version >= 30 and steps_over_channels and not rest and not window["transpose"] else 1
 
 
 def _convolve(b: Builder, kernels: Tensor, x: Tensor, window: Settings) -> Tensor:
-    maps = math.prod(window["maps"])
     if not window["transpose"]:
-        channels, *sizes = _positions(x.shape, window)
-        shape = (channels * maps, *sizes)
+        shape = tuple(map(operator.mul, _positions(x.shape, window), window["maps"]))
     elif any(window["outputShape"]):
         shape = window["outputShape"]
     else:
-        shape = _transposed_shape(x.shape, maps, window)
+        shape = _fixed(map(Sliding.source_length, _slidings(window), map(operator.floordiv, x.shape, window["maps"])))
     attributes = {key: window[key] for key in ("sharing", "dilation", "transpose", "outputShape")}
-    return b.apply("Convolution", [kernels, x], shape, maxTempMemSizeInSamples=0, **_placement(window), **attributes)
+    return b.apply("Convolution", [kernels, x], shape, groups=_groups(b, x, window), **_placement(window), **attributes)
 
 
 def _pool(b: Builder, x: Tensor, window: Settings) -> Tensor:
@@ -120,9 +117,12 @@ def _convolution(b: Builder, weights: Tensor, x: Tensor) -> Tensor:
         plain = b.settings["image"] and not b.settings["transpose"]
         return _hwc_convolution(b, weights, x) if plain else b.unsupported(weights, x)
     window = _window(b, x.shape)
-    if not all(window["sharing"]) or math.prod(window["maps"][1:]) > 1:
+    maps = window["maps"]
+    if math.prod(maps[1:]) == 1:  # Without sharing, there are more kernels than maps.
+        maps = (weights.size // math.prod(window["kernel"]),)
+    elif not all(window["sharing"]):
         return b.unsupported(weights, x)
-    return _convolve(b, b.view(weights, (math.prod(window["maps"]), *window["kernel"])), x, window)
+    return _convolve(b, b.view(weights, maps + window["kernel"]), x, window)
 
 
 @rule("Pooling")
