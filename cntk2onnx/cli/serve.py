@@ -1,0 +1,81 @@
+"""Serve a CNTK or ONNX model over HTTP, with the Open Inference Protocol v2.
+
+A CNTK model is converted first, and takes the options of convert.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cntk2onnx.cli._options import add_export_flags, export_options, positive
+from cntk2onnx.cli._terminal import tell
+from cntk2onnx.errors import Error
+from cntk2onnx_runtime.server import Limits
+
+if TYPE_CHECKING:
+    from cntk2onnx_runtime import Session
+
+_LIMITS = {
+    "max_body_bytes": "bytes in a request, as sent and decompressed",
+    "max_sequence_length": "frames in a sequence",
+    "max_frames": "samples in a request, or its sequences times the longest",
+    "max_queue": "requests that wait or run",
+    "max_batch_size": "samples or sequences of different requests in one call; 1 turns batching off",
+    "body_timeout": "seconds for a request's body to arrive",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a CNTK model, or an ONNX file that convert wrote")
+    parser.add_argument("--name", help="the model's name in URLs (default: the file's, without its ending)")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes any free port (default: %(default)s)")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    parser.add_argument("--threads", metavar="N", type=positive, help="threads to compute with (default: all cores)")
+    limits = parser.add_argument_group("limits")
+    for name, meaning in _LIMITS.items():
+        flag, default = f"--{name.replace('_', '-')}", getattr(Limits, name)
+        limits.add_argument(flag, metavar="N", type=positive, default=default, help=f"{meaning} (default: {default})")
+    add_export_flags(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from cntk2onnx_runtime.independence import obstacle_to_batching
+    from cntk2onnx_runtime.server import create_app, listen, serve
+
+    name = Path(arguments.model).stem if arguments.name is None else arguments.name
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(listen(arguments.host, arguments.port))
+        session = _load(arguments, stack)
+        app = create_app(session, name, Limits(**{limit: getattr(arguments, limit) for limit in _LIMITS}))
+        host, port = listener.getsockname()[:2]
+        lines = [f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v2/models/{name}"]
+        if obstacle := obstacle_to_batching(session.signature):
+            lines.append(f"Requests run one at a time, because {obstacle}.")
+        serve(app, listener, on_ready=lambda: tell("\n".join(lines)))
+    return 0
+
+
+def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Session:
+    from cntk2onnx.formats.load import is_onnx, read_model
+    from cntk2onnx_runtime import Session
+
+    path, options = Path(arguments.model), export_options(arguments)
+    if not is_onnx(path):
+        from cntk2onnx.api import export
+        from cntk2onnx.onnx_file import write_onnx
+        from cntk2onnx.translate.translation import Translation
+
+        # By way of a file, because a model over 2 GB cannot be passed in memory.
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "model.onnx")
+        write_onnx(export(Translation(read_model(arguments.model), options)), path)
+    else:
+        flags = argparse.ArgumentParser()
+        add_export_flags(flags)
+        if options != export_options(flags.parse_args([])):
+            raise Error(f"{path} is an ONNX file already, so the options of convert do not apply to it")
+    return Session(path, arguments.device, arguments.threads)
