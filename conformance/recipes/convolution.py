@@ -125,15 +125,17 @@ def unpooling(kit, stride):
 
 @case(batches=TWO_IMAGES)
 def roi_pooling(kit):
-    boxes = kit.batch((3, 4), cycling(0, 0, 9, 9, 2, 4, 7, 11, 5, 1, 5, 3), gradient=False)
-    return C.roipooling(kit.batch((2, 6, 5)), boxes, C.MAX_POOLING, (2, 2), 0.5)
+    boxes = kit.batch((3, 4), cycling(0, 0, 9, 9, 4, 2, 11, 7, 5, 1, 5, 3), gradient=False)
+    # No taller than wide: CNTK's gradient on a CPU takes the width for the height.
+    return C.roipooling(kit.batch((2, 5, 6)), boxes, C.MAX_POOLING, (2, 2), 0.5)
 
 
-@case(batches=TWO_IMAGES)
-def crop(kit):
+# One crop to a case, because in CNTK its gradient erases those of the input's other users.
+@case({"manual": {"offsets": (2, 1)}, "automatic": {"offsets": None}}, batches=TWO_IMAGES)
+def crop(kit, offsets):
     x = kit.batch((1, 5, 6))
     smaller = C.convolution(kit.parameter(1, 1, 3, 3), x, auto_padding=[False])
-    return joined(C.crop_manual(x, smaller, 2, 1), C.crop_automatic(x, smaller))
+    return C.crop_manual(x, smaller, *offsets) if offsets else C.crop_automatic(x, smaller)
 
 
 @case(batches=((1,),), gradients=False)

@@ -20,15 +20,16 @@ def activations(kit, dtype):
 def trigonometry(kit, dtype):
     kit.dtype = dtype
     x = kit.batch(4, uniform(-0.9, 0.9))
-    ops = (C.sin, C.cos, C.tan, C.asin, C.acos, C.atan, C.sinh, C.cosh, C.asinh, C.atanh)
-    return joined(*[op(x) for op in ops])
+    ops = (C.sin, C.cos, C.asin, C.acos, C.atan, C.sinh, C.cosh, C.asinh, C.atanh)
+    # The tangent stays out of the gradient: CNTK computes its slope as 1 / cos(tan(x))**2.
+    return [*joined(*[op(x) for op in ops]), C.tan(x)]
 
 
 @case(PRECISIONS, batches=ONE_BATCH)
 def trigonometry_far_from_zero(kit, dtype):
     kit.dtype = dtype
     x = kit.batch(6, cycling(-20, -4, -1e-4, 0, 1.2, 30))
-    return joined(C.sin(x), C.cos(x), C.tan(x), C.atan(x), C.asinh(x), C.tanh(x))
+    return [*joined(C.sin(x), C.cos(x), C.atan(x), C.asinh(x), C.tanh(x)), C.tan(x)]
 
 
 @case()
@@ -43,7 +44,14 @@ def composite_activations(kit):
 def positive_domain(kit, dtype):
     kit.dtype = dtype
     x, y = kit.sequence(3, uniform(0.3, 3)), kit.sequence(3, uniform(-2, 2))
-    return joined(C.log(x), C.sqrt(x), C.reciprocal(x), C.pow(x, y), y / x)
+    return joined(C.log(x), C.sqrt(x), C.reciprocal(x), C.pow(x, 1.5), y / x)
+
+
+@case(PRECISIONS)
+def power(kit, dtype):
+    """On its own: CNTK's gradient of the exponent is right only where the power is an output."""
+    kit.dtype = dtype
+    return C.pow(kit.sequence(3, uniform(0.3, 3)), kit.sequence(3, uniform(-2, 2)))
 
 
 @case()
