@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
+from cntk2onnx.core.foreign import Foreign, Result
 from cntk2onnx.core.loop import EveryStep, Loop, Recur, carry
 from cntk2onnx.core.math import total
 from cntk2onnx.core.move import Pad, concat, full
@@ -27,13 +28,19 @@ def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> list[Node | 
     found: dict[Node, Node] = {}
     pending: Pending = defaultdict(list, {output: [seed]} if output in active else {})
     entering: defaultdict[Node, Pending] = defaultdict(lambda: defaultdict(list))
+    returned: defaultdict[Node, dict[int, Node]] = defaultdict(dict)
     for node in reversed(order):
         if node in entering:
             _pull_loop(Loop(node), entering.pop(node), pending, active)
+        elif node in returned and isinstance(node.primitive, Foreign):
+            for x, term in node.primitive.backward(node, returned.pop(node), active):
+                pending[x].append(term)
         elif node in pending:
             g = found[node] = _sum(pending.pop(node))
             if isinstance(node.primitive, EveryStep):
                 entering[node.inputs[0]][node.inputs[1]].append(g)
+            elif isinstance(node.primitive, Result):
+                returned[node.inputs[0]][node.primitive.index] = g
             elif any(x in active for x in node.inputs):
                 _pull(node, g, (node, *node.inputs), pending, active)
     return [found.get(source) for source in sources]
