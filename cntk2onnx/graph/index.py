@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 
 from cntk2onnx.errors import GraphError
 from cntk2onnx.graph.model import Function, Variable
@@ -48,7 +49,11 @@ class GraphIndex:
     def outermost(self, variable: Variable) -> Variable:
         """The variable as users see it: the output of the outermost block that returns it."""
         inner = self.resolve(variable)
-        return next(x for x in self.variables if (x.owner or x is inner) and self.resolve(x) is inner)
+        return self._outermost.get(inner, inner)
+
+    @functools.cached_property
+    def _outermost(self) -> dict[Variable, Variable]:
+        return {self.resolve(x): x for x in reversed(self.variables) if x.owner or x not in self._stands_for}
 
     def blocks_around(self, function: Function) -> list[Function]:
         blocks = []

@@ -1,37 +1,21 @@
-"""Tells a model's predictions from the losses, metrics and labels that were saved with them."""
+"""Tells a model's predictions from the losses, metrics and labels that were saved with them.
+
+Keeping a loss only costs the user an option, whereas dropping a prediction loses their model. So what is in doubt stays.
+"""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Function, Kind, Tag, Variable
-from cntk2onnx.translate.steps import Step, Steps
+from cntk2onnx.graph.model import Function, Tag, Variable
+from cntk2onnx.ops.axis import AxisKind
+from cntk2onnx.translate.comparisons import Comparison, Dataflow, find_comparisons
+from cntk2onnx.translate.steps import Steps
 
-# Names of primitives, of the blocks that CNTK wraps its criteria in, and of legacy nodes.
-_CRITERIA = frozenset(
-    {
-        "BinaryCrossEntropy",
-        "ClassBasedCrossEntropyWithSoftmax",
-        "ClassificationError",
-        "CRF",
-        "CrossEntropy",
-        "CrossEntropyWithSoftmax",
-        "DummyCriterion",
-        "EditDistanceError",
-        "ForwardBackward",
-        "LambdaRank",
-        "LatticeSequenceWithSoftmax",
-        "Logistic",
-        "NCE",
-        "NDCG",
-        "NoiseContrastiveEstimation",
-        "SequenceWithSoftmax",
-        "SquaredError",
-        "WeightedBinaryCrossEntropy",
-    }
-)
 _TRAINER_TOTALS = ("aggregateLoss", "aggregateEvalMetric")
+_CRITERION_NAME = re.compile(r"(?i:loss|criterion|metric|accuracy)|^(?i:ce|pe|errs?|error|cost|r?mse|mae)$")
 
 
 @dataclass(frozen=True)
@@ -45,51 +29,83 @@ class Roles:
 
 def find_roles(root: Function, index: GraphIndex | None = None) -> Roles:
     index = index or GraphIndex(root)
-    outputs = list(dict.fromkeys(root.outputs))
-    steps = Steps(index, outputs)
-    inputs = [x for x in steps.leaves if x.kind in (Kind.INPUT, Kind.PLACEHOLDER)]
-    weighted = steps.downstream(
-        x for x in steps.leaves if x.value is not None and (x.kind == Kind.PARAMETER or x.value.size > 1)
+    outputs = {x: index.resolve(x) for x in root.outputs}
+    flow = Dataflow(index, Steps(index, outputs))
+    comparisons = find_comparisons(index, flow)
+    declared = _declared(flow, outputs)
+    judged = flow.steps.upstream([*declared, *_suspected(flow, outputs, comparisons)])
+    comparisons = [each for each in comparisons if each.certain or judged.intersection(each.results)]
+
+    scored = flow.steps.downstream(x for each in comparisons for x in each.results)
+    modelling = flow.features | flow.steps.upstream(x for each in comparisons for x in each.predictions)
+    labelled = flow.steps.downstream(x for each in comparisons for x in each.targets if x not in modelling)
+    predictions = [
+        x
+        for x, value in outputs.items()
+        if value not in scored
+        and value not in declared
+        and (value not in labelled or (Tag.OUTPUT in x.tags and value in flow.learned))
+    ]
+    if not predictions:
+        behind = [x for each in comparisons for x in each.predictions if x not in scored]
+        predictions = [index.outermost(x) for x in _sources(flow, behind or _meeting_labels(flow))]
+    # Where nothing can be told from the loss, the loss itself is the best there is.
+    predictions = predictions or [x for x in outputs if x.name not in _TRAINER_TOTALS] or list(outputs)
+    kept, needed = set(predictions), flow.steps.upstream(map(index.resolve, predictions))
+    return Roles(predictions, [x for x in outputs if x not in kept], [x for x in flow.inputs if x not in needed])
+
+
+def _declared(flow: Dataflow, outputs: dict[Variable, Variable]) -> set[Variable]:
+    """The outputs that a legacy file lists as criteria, or that a Trainer added to the model's."""
+    declared = set()
+    places = {value: place for place, value in reversed(list(enumerate(outputs.values())))}
+    labelled = flow.steps.downstream(x for x in flow.inputs if x not in flow.features)
+    for x, value in outputs.items():
+        if x.tags & {Tag.CRITERION, Tag.EVALUATION} and Tag.OUTPUT not in x.tags:
+            declared.add(value)
+        if total := flow.made_by(value, "ReduceElements"):
+            # A Trainer adds the sum after a loss for each sample, and the samples after a loss that is summed already.
+            samples_follow = places.get(total.inputs[0], -1) > places[value] and value in labelled
+            if x.name in _TRAINER_TOTALS or (samples_follow and _sums_batch(flow, value)):
+                declared |= {value, total.inputs[0]}
+    return declared
+
+
+def _suspected(flow: Dataflow, outputs: dict[Variable, Variable], comparisons: list[Comparison]) -> list[Variable]:
+    """The outputs that are criteria if they compare anything: by their name, or by their place beside a prediction."""
+    offered = flow.steps.downstream(y for x in outputs.values() for y in (x, *flow.tail(x)))
+    beside = flow.steps.downstream(
+        x
+        for each in comparisons
+        if offered.intersection(each.predictions) and set(each.targets) - flow.features
+        for x in each.results
     )
-    fed = steps.downstream(inputs)
-
-    scoring = [step for step in steps.values() if _is_criterion(index, step)]
-    scores = {x for step in scoring for x in step.function.outputs}
-    totals = [
-        index.resolve(x) for x in outputs if x.name in _TRAINER_TOTALS and x.owner and x.owner.op == "ReduceElements"
-    ]
-    tagged = [
-        index.resolve(x) for x in outputs if x.tags & {Tag.CRITERION, Tag.EVALUATION} and Tag.OUTPUT not in x.tags
+    return [
+        value
+        for x, value in outputs.items()
+        if Tag.OUTPUT not in x.tags
+        and (_CRITERION_NAME.search(x.name) or _sums_batch(flow, value) or (not x.name and value in beside))
     ]
 
-    # A label is an input that is scored against, and that neither meets a weight nor feeds what is scored.
-    losses = steps.producers(x for step in steps.producers(totals) for x in step.inputs)
-    before_losses = steps.upstream(x for step in losses for x in step.inputs)
-    modelled = [x for step in scoring for x in step.inputs if x in weighted and x not in scores]
-    modelled += [x for x in map(index.resolve, outputs) if x in before_losses and x in weighted and x not in scores]
-    modelled += [index.resolve(x) for x in outputs if Tag.OUTPUT in x.tags and index.resolve(x) not in scores]
-    for step in steps.values():
-        if any(x in weighted and x not in fed for x in step.inputs) and step.function.outputs[0] not in scores:
-            modelled += step.inputs
-    judged, features = steps.upstream([*scores, *totals, *tagged]), steps.upstream(modelled)
-    labels = [x for x in inputs if x in judged and x not in features]
 
-    judging = steps.downstream([*scores, *totals, *tagged, *labels])
-    predictions = [x for x in outputs if index.resolve(x) not in judging]
-    if not predictions:
-        edge = [x for step in steps.values() if step.function.outputs[0] in judging for x in step.inputs]
-        behind = list(dict.fromkeys(x for x in edge if x not in judging and x in weighted and x in fed))
-        # Of z and log(softmax(z)), both scored, z is the prediction.
-        derived = steps.downstream(
-            y for step in steps.values() if set(step.inputs) & set(behind) for y in step.function.outputs
-        )
-        predictions = [index.outermost(x) for x in [x for x in behind if x not in derived] or behind]
-    if not predictions:
-        return Roles(outputs, [], [])
-    needed = steps.upstream(map(index.resolve, predictions))
-    return Roles(predictions, [x for x in outputs if x not in predictions], [x for x in inputs if x not in needed])
+def _sums_batch(flow: Dataflow, value: Variable) -> bool:
+    step = flow.made_by(value, "ReduceElements")
+    axes = step.attributes.get("axisVec", [step.attributes.get("axis")]) if step else ()
+    return isinstance(axes, list) and any(
+        getattr(axis, "kind", None) in (AxisKind.ALL, AxisKind.BATCH) for axis in axes
+    )
 
 
-def _is_criterion(index: GraphIndex, step: Step) -> bool:
-    blocks = (function.block for function in index.blocks_around(step.function))
-    return step.op in _CRITERIA or any(block is not None and block.op_name in _CRITERIA for block in blocks)
+def _meeting_labels(flow: Dataflow) -> list[Variable]:
+    """For a loss of unknown form: the last values that were computed without the inputs that no layer reads."""
+    labelled = flow.steps.downstream(x for x in flow.inputs if x not in flow.features)
+    meetings = (
+        step for step in flow.steps.values() if any(x in labelled and x not in flow.learned for x in step.inputs)
+    )
+    return flow.modelled([x for step in meetings for x in step.inputs if x not in labelled])
+
+
+def _sources(flow: Dataflow, scored: list[Variable]) -> list[Variable]:
+    """Of z and softmax(z), both scored, z is the prediction."""
+    distinct = dict.fromkeys(scored)
+    return [x for x in distinct if not any(source in distinct for source in flow.tail(x))]
