@@ -1,4 +1,4 @@
-"""Whole ONNX models: writing them, and inlining their functions. Protobuf serializes nothing of 2 GiB or more."""
+"""Whole ONNX models: their files, and inlining their functions. Protobuf serializes nothing of 2 GiB or more."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from google.protobuf.message import DecodeError
+
+from cntk2onnx.errors import FormatError
 from cntk2onnx_runtime.files import atomic_write
 
 MAX_INLINE_BYTES = 2_000_000_000
@@ -26,13 +29,24 @@ def is_large(model: onnx.ModelProto) -> bool:
     return sum(map(_byte_count, model.graph.initializer)) > MAX_INLINE_BYTES
 
 
+def read_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """Leaves external data where it is."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise FormatError(f"{os.fspath(path)}: the ONNX file is damaged or cut short") from error
+    if not model.graph.output or not all(dtype_name(tensor.data_type) for tensor in model.graph.initializer):
+        raise FormatError(f"{os.fspath(path)}: the ONNX file has no outputs, or weights of unknown type")
+    return model
+
+
 def write_onnx(model: onnx.ModelProto, path: Path) -> list[Path]:
     """Returns the files that it wrote. Neither replaces an old one until both are complete."""
     with atomic_write(path) as file:
         if not is_large(model):
             file.write(model.SerializeToString())
             return [path]
-        skeleton, offsets = _without_weights(model, data_path(path).name)
+        skeleton, offsets = _externalized(model, data_path(path).name)
         file.write(skeleton.SerializeToString())
         file.flush()
         os.fsync(file.fileno())  # A full disk must show before the old weights are replaced.
@@ -47,11 +61,21 @@ def inline_functions(model: onnx.ModelProto) -> None:
     """Replaces each call of a model-local function by its body."""
     from onnx.inliner import inline_local_functions
 
-    inlined = inline_local_functions(_without_weights(model, "unused")[0])
+    inlined = inline_local_functions(without_weights(model))
     del model.graph.node[:], model.functions[:], model.opset_import[:]
     model.graph.node.extend(inlined.graph.node)
     domains = {"", *(node.domain for graph in graphs_in(model.graph) for node in graph.node)}
     model.opset_import.extend(opset for opset in inlined.opset_import if opset.domain in domains)
+
+
+def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy for ONNX's own tools, which serialize what they are given."""
+    return _externalized(model, "absent")[0]
+
+
+def dtype_name(element_type: int) -> str | None:
+    known = element_type in onnx.helper.get_all_tensor_dtypes()
+    return onnx.helper.tensor_dtype_to_np_dtype(element_type).name if known else None
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -67,7 +91,7 @@ def _byte_count(tensor: onnx.TensorProto) -> int:
     return math.prod(tensor.dims) * int(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
 
 
-def _without_weights(model: onnx.ModelProto, location: str) -> tuple[onnx.ModelProto, dict[int, onnx.TensorProto]]:
+def _externalized(model: onnx.ModelProto, location: str) -> tuple[onnx.ModelProto, dict[int, onnx.TensorProto]]:
     """A copy that looks for its weights in the file `location`, and the tensor that belongs at each offset there."""
     graph = onnx.GraphProto(**_fields(model.graph, but="initializer"))
     offsets, end = {}, 0

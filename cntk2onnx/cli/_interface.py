@@ -10,7 +10,6 @@ from cntk2onnx.cli._terminal import printable, table
 if TYPE_CHECKING:
     import onnx
 
-    from cntk2onnx.graph.model import Variable
     from cntk2onnx.translate.roles import Roles
 
 
@@ -29,13 +28,12 @@ def describe_interface(model: onnx.ModelProto) -> dict[str, Any]:
 
 
 def _tensor(value: onnx.ValueInfoProto) -> dict[str, Any]:
-    from onnx import helper
+    from cntk2onnx.onnx_file import dtype_name
 
     declared = value.type.tensor_type
-    known = declared.elem_type in helper.get_all_tensor_dtypes()
     return {
         "name": value.name,
-        "dtype": helper.tensor_dtype_to_np_dtype(declared.elem_type).name if known else None,
+        "dtype": dtype_name(declared.elem_type),
         "shape": [dim.dim_value or dim.dim_param or None for dim in declared.shape.dim],
     }
 
@@ -67,9 +65,12 @@ def shape_text(shape: Iterable[int | str | None] | None) -> str:
     return "?" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
-def dropped_lines(roles: Roles) -> list[str]:
-    def listed(variables: Iterable[Variable]) -> str:
-        return printable(", ".join(x.name or x.uid for x in variables))
+def dropped_names(roles: Roles | None) -> dict[str, list[str]]:
+    """Nothing counts as dropped when the user chose the outputs."""
+    criteria, labels = (roles.criteria, roles.labels) if roles else ([], [])
+    return {"criteria": [x.name or x.uid for x in criteria], "labels": [x.name or x.uid for x in labels]}
 
-    groups = {"losses and metrics": roles.criteria, "label inputs": roles.labels}
-    return [f"Dropped {what}: {listed(variables)}" for what, variables in groups.items() if variables]
+
+def dropped_lines(dropped: Mapping[str, list[str]]) -> list[str]:
+    titles = {"criteria": "losses and metrics", "labels": "label inputs"}
+    return [f"Dropped {titles[kind]}: {printable(', '.join(names))}" for kind, names in dropped.items() if names]

@@ -8,11 +8,16 @@ from __future__ import annotations
 import argparse
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cntk2onnx.cli._interface import describe_interface, dropped_lines, interface_table
+from cntk2onnx.cli._interface import describe_interface, dropped_lines, dropped_names, interface_table
 from cntk2onnx.cli._options import add_export_flags, export_options
-from cntk2onnx.cli._terminal import printable
+from cntk2onnx.cli._terminal import printable, tell
 
+if TYPE_CHECKING:
+    import onnx
+
+CHECK_FAILED = 1
 # Other endings are part of the name: trainers save epochs as model.dnn.1, model.dnn.2 and so on.
 _MODEL_SUFFIXES = (".cmf", ".cntk", ".dnn", ".model")
 
@@ -36,13 +41,41 @@ def execute(arguments: argparse.Namespace) -> int:
     refuse_to_overwrite(arguments.model, path)
     translation = Translation(root, options)
     model = export(translation)
+    try:
+        verdict = None if arguments.no_check else _check(model, path)
+    except ValueError as error:
+        tell(f"cntk2onnx: the result failed its check, so nothing was written: {error}")
+        tell("This is a fault in cntk2onnx, or a model that CNTK could not run either. --no-check writes it anyway.")
+        return CHECK_FAILED
     written = write_onnx(model, path)
 
     print("Wrote", " and ".join(printable(os.fspath(file)) for file in written))
     print(interface_table(describe_interface(model)))
-    for line in dropped_lines(translation.roles) if translation.roles else ():
+    for line in dropped_lines(dropped_names(translation.roles)):
         print(line)
+    if verdict:
+        print(verdict)
     return 0
+
+
+def _check(model: onnx.ModelProto, path: Path) -> str:
+    """Runs before anything is written to `path`, so that a bad result never replaces a good one."""
+    import tempfile
+
+    from cntk2onnx.onnx_file import is_large, write_onnx
+    from cntk2onnx_conformance.selfcheck import check
+    from cntk2onnx_runtime.backend import import_onnxruntime
+    from cntk2onnx_runtime.errors import SetupError
+
+    try:
+        import_onnxruntime()
+    except SetupError:
+        return 'Not checked, because ONNX Runtime is not installed: pip install "cntk2onnx[cpu]"'
+    if not is_large(model):
+        return f"Checked: {check(model)}"
+    # It can only be loaded from files. They go beside the output, where there must be room for them.
+    with tempfile.TemporaryDirectory(prefix=".check", dir=path.parent, ignore_cleanup_errors=True) as folder:
+        return f"Checked: {check(write_onnx(model, Path(folder, 'model.onnx'))[0])}"
 
 
 def default_output(model: Path) -> Path:

@@ -63,12 +63,15 @@ class GraphIndex:
             block = self.enclosing[block]
         return blocks[::-1]
 
-    def describe(self, function: Function) -> str:
-        """The op, name, id and block path, for messages."""
-        path = "/".join(
+    def block_path(self, function: Function) -> str:
+        return "/".join(
             block.name or (block.block.op_name if block.block else "") for block in self.blocks_around(function)
         )
-        return f"{function.op}{f' {function.name!r}' if function.name else ''} ({function.uid}){f' in {path}' if path else ''}"
+
+    def describe(self, function: Function) -> str:
+        """The op, name, id and block path, for messages."""
+        name, path = f" {function.name!r}" if function.name else "", self.block_path(function)
+        return f"{function.op}{name} ({function.uid}){f' in {path}' if path else ''}"
 
     def select(self, selector: str) -> Variable:
         """The variable with this id, or else with this name. A name outside blocks hides the same name inside them."""

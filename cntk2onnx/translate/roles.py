@@ -1,6 +1,6 @@
 """Tells a model's predictions from the losses, metrics and labels that were saved with them.
 
-Keeping a loss only costs the user an option, whereas dropping a prediction loses their model. So what is in doubt stays.
+Keeping a loss costs the user an option, whereas dropping a prediction loses their model. So what is in doubt stays.
 """
 
 from __future__ import annotations
