@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cntk2onnx.cli._data import add_stream_flag, stream_aliases
+from cntk2onnx.cli._options import positive
+from cntk2onnx.cli._terminal import printable, tell
 from cntk2onnx.errors import Error
 
 if TYPE_CHECKING:
@@ -36,10 +38,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-size",
         metavar="N",
-        type=_positive,
+        type=positive,
         help=f"samples or sequences in each call (default: {DEFAULT_BATCH_SIZE})",
     )
-    parser.add_argument("--threads", metavar="N", type=_positive, help="threads to compute with (default: all cores)")
+    parser.add_argument("--threads", metavar="N", type=positive, help="threads to compute with (default: all cores)")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -127,7 +129,7 @@ def _plan(
     if roles.criteria and not outputs:
         offered = {*data.names, *aliases}
         if missing := [label.name or label.uid for label in roles.labels if not offered & {label.name, label.uid}]:
-            print(f"Criteria are left out: the data has no stream for {', '.join(missing)}.", file=sys.stderr)
+            tell(f"Criteria are left out: the data has no stream for {', '.join(missing)}.")
         else:
             outputs = list(dict.fromkeys(variable.uid for variable in (*roles.predictions, *roles.criteria)))
     # By way of a file, because a model over 2 GB cannot be passed in memory.
@@ -210,7 +212,12 @@ def _with_progress_bar(batches: Iterable[Batch]) -> Iterator[Batch]:
 def _report(criteria: Sequence[_Criterion]) -> str:
     rows = [("criterion", "total", "samples", "per sample")]
     rows += [
-        (each.entry.name, f"{each.total:.10g}", str(each.samples), f"{each.total / max(each.samples, 1):.6g}")
+        (
+            printable(each.entry.name),
+            f"{each.total:.10g}",
+            str(each.samples),
+            f"{each.total / max(each.samples, 1):.6g}",
+        )
         for each in criteria
     ]
     width = max(len(row[0]) for row in rows)
@@ -221,9 +228,3 @@ def _refuse_overwriting(output: str, inputs: Sequence[str]) -> None:
     for path in inputs:
         if os.path.exists(output) and os.path.exists(path) and os.path.samefile(output, path):
             raise Error(f"the output {output} is the input {path}; choose another name")
-
-
-def _positive(text: str) -> int:
-    if not (text.isdecimal() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return int(text)
