@@ -63,24 +63,3 @@ class PythonCall(Foreign):
 
 def python_calls(roots: Iterable[Node]) -> list[PythonCall]:
     return [node.primitive for node in topological(roots) if isinstance(node.primitive, PythonCall)]
-
-
-@dataclass(frozen=True, eq=False)
-class OnnxCall(Foreign):
-    functions: Sequence[onnx.FunctionProto]
-    """The one to call, and then those that it calls."""
-    attributes: Mapping[str, Any]
-
-    def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
-        for function in self.functions:
-            known = [f for f in op.shared.functions if (f.domain, f.name) == (function.domain, function.name)]
-            if not known:
-                op.shared.functions.append(function)
-            elif known != [function]:
-                raise GraphError(f"two different ONNX functions are named {function.domain}.{function.name}")
-        called = self.functions[0]
-        names = op.node(called.name, inputs, self.results, called.domain)
-        op.graph.instructions[-1].attributes.update(
-            self.attributes
-        )  # Their names could be those of `node`'s arguments.
-        return names

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from cntk2onnx_runtime.files import atomic_write
 
 from cntk2onnx.errors import GraphError, UnsupportedError
 from cntk2onnx.formats import v2_schema as schema
@@ -16,6 +15,8 @@ from cntk2onnx.formats.dictionary_writer import data_type_number, write_dictiona
 from cntk2onnx.formats.v2_blocks import same_level
 from cntk2onnx.graph.model import Block, Function, Kind, Variable
 from cntk2onnx.ops.axis import Axis, AxisKind
+from cntk2onnx.ops.user import state_of
+from cntk2onnx_runtime.files import atomic_write
 
 # The versions that CNTK 2.7 gives its records.
 _COMPOSITE_VERSION = Size(3)
@@ -199,5 +200,6 @@ def _user_code(function: Function) -> dict[str, Any]:
             "user_defined_state": attributes["state"],
         }
         return {"native": True, "user_defined_state": state}
-    state = {"version": 1, **{key: attributes[key] for key in ("module", "class", "op_name", "state")}}
+    state = {"version": 1, **{key: attributes[key] for key in ("module", "class", "op_name")}}
+    state["state"] = state_of(attributes)
     return {"native": False, "user_defined_state": state}

@@ -39,6 +39,7 @@ class Call:
     attributes: Mapping[str, Any]
     context: Context
     input_ids: Sequence[str] = ()
+    outputs: int = 1
 
     def __getitem__(self, key: str) -> Any:
         if key not in self.attributes:

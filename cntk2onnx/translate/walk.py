@@ -9,6 +9,7 @@ from cntk2onnx import core
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind, Variable
+from cntk2onnx.ops import user
 from cntk2onnx.ops.context import Call, Context
 from cntk2onnx.ops.layout import SequenceLayout
 from cntk2onnx.ops.operand import Operand
@@ -20,11 +21,19 @@ from cntk2onnx.translate.steps import Step, Steps, components
 
 
 def find_op(step: Step) -> Op | None:
+    if step.op == user.USER_FUNCTION and user.implementation(step.attributes) is None:
+        return None
     return all_ops().get(step.op) or IDIOMS.get(step.op)
 
 
 def unsupported(index: GraphIndex, steps: Steps) -> list[str]:
-    return [index.describe(step.function) for step in steps.values() if find_op(step) is None]
+    return [index.describe(step.function) + _advice(step) for step in steps.values() if find_op(step) is None]
+
+
+def _advice(step: Step) -> str:
+    if step.op != user.USER_FUNCTION:
+        return ""
+    return f": its code is not in the file. {user.ways_out(step.attributes['op_name'])}"
 
 
 class Walk:
@@ -46,7 +55,9 @@ class Walk:
 
     def call(self, step: Step) -> Call:
         attributes = self._crops.attributes(step) if step.op == "Crop" else step.attributes
-        return Call(step.function.uid, attributes, self.context, [x.uid for x in step.inputs])
+        return Call(
+            step.function.uid, attributes, self.context, [x.uid for x in step.inputs], len(step.function.outputs)
+        )
 
     def assigned(self) -> list[Variable]:
         """The variables that some step overwrites."""
