@@ -1,4 +1,4 @@
-"""Pooling over the trailing axes of [rows, channels, ...]. Every window must hold at least one real cell."""
+"""Pooling over the trailing axes of [rows, channels, ...]. Padding takes no part in a maximum."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from cntk2onnx.core.node import (
 from cntk2onnx.core.reduce import reduce_max, reduce_mean, reduce_sum
 from cntk2onnx.core.windows import (
     MAX_IMAGE_RANK,
+    Window,
     Windows,
     counts,
     flat_image,
@@ -87,7 +88,7 @@ class AveragePool(_Pool):
     include_padding: bool
 
     def divisor(self, x: Node) -> Node | int:
-        return kernel_size(self.windows) if self.include_padding else _real_cells(self.windows, x.shape[2:], x.dtype)
+        return kernel_size(self.windows) if self.include_padding else real_cells(self.windows, x.shape[2:], x.dtype)
 
     def grad(self, g: Node, y: Node, x: Node) -> Gradients:
         channels = as_dim(x.shape[1])
@@ -127,28 +128,35 @@ def global_max(x: Node) -> Node:
     return reshape(take_along(flat, argmax(flat, 2), 2), x.shape[:2] + (1,) * (x.rank - 2))
 
 
-def _real_cells(windows: Windows, image: Shape, dtype: DType) -> Node:
+def real_cells(windows: Windows, image: Shape, dtype: DType) -> Node:
     """How many cells of each window are not padding."""
     product = as_node(1)
     for window, length in zip(windows, image, strict=True):
         starts = window.starts(length)
-        product = unsqueeze(product, -1) * (minimum(starts + window.size, length) - maximum(starts, 0))
+        product = unsqueeze(product, -1) * maximum(minimum(starts + window.size, length) - maximum(starts, 0), 0)
     return cast(product, dtype)
 
 
+def _fits_pool(window: Window) -> bool:
+    """ONNX Runtime refuses padding that could fill a window."""
+    return all(isinstance(n, int) and 0 <= n < window.size for n in (window.before, window.after))
+
+
 def max_pool(x: Node, windows: Windows) -> Node:
-    margins, plain = separate(windows)
+    margins, plain = separate(windows, _fits_pool)
     return MaxPool(plain)(with_margins(x, margins, -math.inf))
 
 
 def average_pool(x: Node, windows: Windows, *, include_padding: bool) -> Node:
     if all(w.before == w.after == 0 and w.size == n for w, n in zip(windows, x.shape[2:], strict=True)):
         return global_average(x)
-    margins, plain = separate(windows)
+    margins, plain = separate(windows, _fits_pool)
     if include_padding or plain == windows:
         return AveragePool(plain, include_padding)(with_margins(x, margins))
     average = average_pool(x, windows, include_padding=True)
-    return average * reshape(kernel_size(windows) / _real_cells(windows, x.shape[2:], x.dtype), average.shape[2:])
+    return average * reshape(
+        kernel_size(windows) / maximum(real_cells(windows, x.shape[2:], x.dtype), 1), average.shape[2:]
+    )
 
 
 @dataclass(frozen=True)
@@ -165,7 +173,7 @@ class LastWriter(Primitive):
 
 def unpool(pooled: Node, x: Node, windows: Windows) -> Node:
     """Puts each pooled value where its window of `x` has its first maximum. A later window overwrites an earlier."""
-    margins, plain = separate(windows)
+    margins, plain = separate(windows, _fits_pool)
     framed = with_margins(x, margins, -math.inf)
     writers = LastWriter()(flat_image(Peaks(plain)(framed)), as_node(size(framed.shape[2:])))
     values = masked(take_along(flat_image(pooled), maximum(writers, 0), 2), greater_equal(writers, 0))

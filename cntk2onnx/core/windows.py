@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -38,6 +38,10 @@ class Window:
 
     def unpadded(self) -> Window:
         return replace(self, before=0, after=0)
+
+    def mirrored(self) -> Window:
+        """For a stride of 1, the window whose reversed cells are the places that cover each cell."""
+        return replace(self, before=self.span - 1 - self.before, after=self.span - 1 - self.after)
 
     def padded(self, length: Dim) -> Dim:
         return as_dim(length + (self.before + self.after))
@@ -98,10 +102,12 @@ def without_margins(x: Node, windows: Windows, image: Shape) -> Node:
     return reshape(x, (*x.shape[:2], *image))
 
 
-def separate(windows: Windows) -> tuple[Windows, Windows]:
+def separate(
+    windows: Windows, fits: Callable[[Window], bool] = lambda window: window.is_plain
+) -> tuple[Windows, Windows]:
     """The margins that must be applied to the value itself, and the plain windows that then remain."""
-    margins = tuple(window.unpadded() if window.is_plain else window for window in windows)
-    return margins, tuple(window if window.is_plain else window.unpadded() for window in windows)
+    margins = tuple(window.unpadded() if fits(window) else window for window in windows)
+    return margins, tuple(window if fits(window) else window.unpadded() for window in windows)
 
 
 def flat_image(x: Node) -> Node:

@@ -37,14 +37,14 @@ class Sliding:
             raise GraphError(f"a window of {self.span} cells does not fit an axis of size {length}")
         return core.as_dim((length + (room + self.stride + self.round_up * (self.stride - 1))) // self.stride)
 
-    def window(self, length: Dim, count: Dim | None = None) -> Window:
-        """It is padded just enough for `count` places, by default for all of CNTK's."""
+    def window(self, length: Dim) -> Window:
+        """Its padding is fixed wherever that can serve all lengths."""
         before = self.before(length)
-        if count is None and isinstance(length, core.Node) and isinstance(before, int):
-            spare = self.span - 1 - before if self.automatic else self.upper
-            return Window(self.size, self.stride, self.dilation, before, spare + self.round_up * (self.stride - 1))
-        reach = ((self.count(length) if count is None else count) - 1) * self.stride + self.span
-        return Window(self.size, self.stride, self.dilation, before, not_negative(reach - before - length))
+        if isinstance(length, core.Node) and isinstance(before, int):
+            after: Dim = (self.span - 1 - before if self.automatic else self.upper) + self.round_up * (self.stride - 1)
+        else:
+            after = not_negative((self.count(length) - 1) * self.stride + self.span - before - length)
+        return Window(self.size, self.stride, self.dilation, before, after)
 
     def before(self, length: Dim) -> Dim:
         """Automatic padding centres the windows' centres on the axis, which is neither of ONNX's SAME modes."""

@@ -6,6 +6,7 @@ import math
 
 from cntk2onnx import core
 from cntk2onnx.core import Node
+from cntk2onnx.core.normalization import Standardize, moments, scale_channels
 from cntk2onnx.errors import GraphError
 from cntk2onnx.ops.context import Call
 from cntk2onnx.ops.operand import Operand
@@ -22,16 +23,16 @@ def batch_normalization(call: Call, x: Operand, scale: Operand, bias: Operand, *
     gamma, beta, mean, variance = (core.reshape(p.only_row(), layout) for p in (scale, bias, *running[:2]))
     if not call.context.training:
         factor = gamma / core.sqrt(variance + call["epsilon"])
-        return x.with_value(x.value * factor + (beta - mean * factor))
+        shift = beta - mean * factor
+        is_image = x.rank > 2 and core.size(layout[2:]) == 1
+        return x.with_value(scale_channels(x.value, factor, shift) if is_image else x.value * factor + shift)
     if x.value.in_loop:
         raise GraphError("batch statistics are not defined inside a recurrence")
 
     call.context.mixes_batch = True
     value = x.all_rows()
-    axes = [axis for axis, n in enumerate(layout) if n == 1]
-    statistics = core.reduce_mean(value, axes)
-    centred = value - statistics
-    spread = core.reduce_mean(centred * centred, axes)
+    axes = tuple(axis for axis, n in enumerate(layout) if n == 1)
+    statistics, spread = moments(value, axes)
     batch = core.cast(core.as_node(value.shape[0]), x.dtype)
     count = core.cast(core.as_node(core.size(value.shape[axis] for axis in axes)), x.dtype)
     # Files from before the run count was stored are trained ones, so their statistics are not fresh.
@@ -45,13 +46,14 @@ def batch_normalization(call: Call, x: Operand, scale: Operand, bias: Operand, *
     for uid, stored, update in zip(call.input_ids[3:], running, updates, strict=False):
         call.context.assigned[uid] = core.reshape(update, stored.shape)
 
+    if (constant := call["blendTimeConstant"]) <= 0:
+        return Operand.of(Standardize(axes, call["epsilon"])(value, gamma, beta), x.layout)
+    stored_share = core.masked(1 - batch / (batch + constant), core.greater(seen, 0))
+    kept = [core.stop_gradient(update) for update in updates[:2]]
+    centre = statistics + stored_share * (kept[0] - statistics)
     inverse = 1 / core.sqrt(spread + call["epsilon"])
-    if (constant := call["blendTimeConstant"]) > 0:
-        stored_share = core.masked(1 - batch / (batch + constant), core.greater(seen, 0))
-        kept = [core.stop_gradient(update) for update in updates[:2]]
-        centred = centred + stored_share * (statistics - kept[0])
-        inverse = inverse + stored_share * (1 / core.sqrt(kept[1] + call["epsilon"]) - inverse)
-    return Operand.of(centred * (gamma * inverse) + beta, x.layout)
+    inverse = inverse + stored_share * (1 / core.sqrt(kept[1] + call["epsilon"]) - inverse)
+    return Operand.of((value - centre) * (gamma * inverse) + beta, x.layout)
 
 
 def _channel_shape(x: Operand, channels: core.Dim, *, spatial: bool) -> core.Shape:
@@ -67,5 +69,8 @@ def _new_weight(time_constant: float, batch: Node, seen: Node) -> Node:
     """The batch's share in the running statistics. A negative time constant asks for their plain average."""
     if time_constant < 0:
         return batch / (batch + seen)
-    decayed = 1 - core.exp(-batch / time_constant) if time_constant > 0 else core.constant(1, batch.dtype)
-    return core.where(core.equal(seen, 0), 1, decayed)
+    if time_constant == 0:
+        return core.constant(1, batch.dtype)
+    # In float32, 1 - exp(-x) would lose most of its digits to a long time constant.
+    decayed = 1 - core.exp(core.cast(batch, core.FLOAT64) / -time_constant)
+    return core.where(core.equal(seen, 0), 1, core.cast(decayed, batch.dtype))

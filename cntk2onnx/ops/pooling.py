@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 
 from cntk2onnx import core
-from cntk2onnx.core import Dim, Node, Shape
-from cntk2onnx.core.pooling import average_pool, global_average, global_max, max_pool, unpool
+from cntk2onnx.core import Node
+from cntk2onnx.core.pooling import average_pool, global_average, global_max, max_pool, real_cells, unpool
 from cntk2onnx.core.windows import Window, Windows, counts
 from cntk2onnx.errors import GraphError
 from cntk2onnx.ops.context import Call
@@ -35,36 +35,23 @@ def pooling(call: Call, x: Operand) -> Operand:
     if is_global(call):
         return x.map(global_max if call["poolingType"] == MAX else global_average) if x.rank > 1 else x
     axes = pool_axes(call, x.rank)
-    shape = [axis.count(n) for axis, n in zip(axes, x.shape, strict=True)]
-    windows = _moving(tuple(_inside(axis, n) for axis, n in zip(axes, x.shape, strict=True)))
-    images = _as_images(x.value, len(windows))
-    if call["poolingType"] == MAX:
-        pooled = max_pool(images, windows)
+    moving = _moving(windows_over(axes, x.shape))
+    images = _as_images(x.value, len(moving))
+    if call["poolingType"] == AVERAGE:
+        pooled = average_pool(images, moving, include_padding=call.get("includePad", False))
     else:
-        pooled = average_pool(images, windows, include_padding=call.get("includePad", False))
-    return x.with_value(_with_empty_windows(pooled, axes[-len(windows) :], x.shape[-len(windows) :])).reshape(shape)
+        pooled = max_pool(images, moving)
+        if any(map(_may_be_empty, axes)):  # Such a window gives 0, like the average, where CNTK gives -inf.
+            filled = core.greater(real_cells(moving, images.shape[2:], x.dtype), 0)
+            if not core.is_full_of(filled, True):
+                pooled = core.masked(pooled, core.reshape(filled, pooled.shape[2:]))
+    return x.with_value(pooled).reshape((*x.shape[: -len(moving)], *pooled.shape[2:]))
 
 
-def _inside(axis: Sliding, length: Dim) -> Window:
-    """The windows that hold a real cell. Rounding up can add one that starts past the end."""
-    if not _may_overshoot(axis):
-        return axis.window(length)
-    starting_inside = (length + axis.before(length) + (axis.stride - 1)) // axis.stride
-    return axis.window(length, core.as_dim(core.minimum(axis.count(length), starting_inside)))
-
-
-def _may_overshoot(axis: Sliding) -> bool:
-    return axis.round_up and axis.stride > 1 and (axis.automatic or axis.stride + axis.upper > axis.size)
-
-
-def _with_empty_windows(pooled: Node, axes: list[Sliding], image: Shape) -> Node:
-    """They give 0, where CNTK gives -inf or NaN."""
-    missing = {
-        i: (0, axis.count(n) - pooled.shape[i])
-        for i, (axis, n) in enumerate(zip(axes, image, strict=True), 2)
-        if _may_overshoot(axis)
-    }
-    return core.pad(pooled, missing)
+def _may_be_empty(axis: Sliding) -> bool:
+    """Rounding up can add a window that lies outside the image."""
+    overshoot = axis.stride - 1 if axis.round_up else 0
+    return overshoot > 0 if axis.automatic else max(axis.lower, axis.upper + overshoot) >= axis.size
 
 
 def _moving(windows: Windows) -> Windows:

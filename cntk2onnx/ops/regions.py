@@ -82,7 +82,7 @@ def proposal_layer(call: Call, scores: Operand, deltas: Operand, image: Operand)
     margin = (padded - scaled) / 2
     low, high = (
         core.maximum(core.minimum(corner, margin + scaled - 1), margin)
-        for corner in _corners(anchors, shifts, height, call.get("feat_stride", 16))
+        for corner in _corners(anchors, shifts, width, call.get("feat_stride", 16))
     )
     sides = high - low + 1
     smallest = call[f"{mode}_min_size"] * core.narrow(scaled / original, 2, 0, 1)
@@ -109,12 +109,11 @@ def _anchors(scales: tuple[int, ...]) -> list[tuple[float, float]]:
     return [(width * scale, height * scale) for width, height in shapes for scale in scales]
 
 
-def _corners(anchors: list[tuple[float, float]], shifts: Node, height: Dim, stride: int) -> tuple[Node, Node]:
+def _corners(anchors: list[tuple[float, float]], shifts: Node, width: Dim, stride: int) -> tuple[Node, Node]:
     """The low and high (x, y) of each box, from [rows, anchors, (centre, size), (x, y), cells] of shifts."""
     rows, count, _, _, cells = shifts.shape
-    # ProposalLayerLib takes the height of the map for the length of its rows, which shows unless the map is square.
     cell = core.unsqueeze(core.arange(cells), 1)
-    origins = core.cast(core.concat([core.modulo(cell, height), cell // height], 1) * stride, shifts.dtype)
+    origins = core.cast(core.concat([core.modulo(cell, width), cell // width], 1) * stride, shifts.dtype)
     sides = core.constant(np.reshape(anchors, (count, 1, 2)), shifts.dtype)
     moved, grown = (
         core.squeeze(part, 2) for part in core.split(core.swap_last(core.minimum(shifts, _LARGEST_DELTA)), 2, 2)
