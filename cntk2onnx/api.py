@@ -10,22 +10,35 @@ from typing import Literal
 import onnx
 
 from cntk2onnx import onnx_file
+from cntk2onnx.building import running, variables
+from cntk2onnx.building.evaluation import prepare
 from cntk2onnx.errors import Error
 from cntk2onnx.formats.load import read_model
+from cntk2onnx.graph.edit import combine
 from cntk2onnx.graph.model import Function
 from cntk2onnx.translate.export import complete, emit, interface_of
-from cntk2onnx.translate.options import ALL_PARAMETERS, Options, Selector
+from cntk2onnx.translate.options import ALL_PARAMETERS, Options
+from cntk2onnx.translate.options import Selector as PlainSelector
 from cntk2onnx.translate.translation import Translation
 
-Model = str | os.PathLike[str] | Function
+Graph = running.Runnable | variables.Variable
+Model = str | os.PathLike[str] | Function | Graph
+Selector = PlainSelector | Graph
 
 
 def root_of(model: Model) -> Function:
-    return model if isinstance(model, Function) else read_model(model)
+    if isinstance(model, str | os.PathLike):
+        return read_model(model)
+    if isinstance(model, Function):
+        return model
+    root = model.node if isinstance(model, running.Runnable) else combine(running.variables_of(model))
+    prepare(root)
+    return root
 
 
-def _listed(selectors: Selector | Sequence[Selector]) -> Sequence[Selector]:
-    return selectors if isinstance(selectors, Sequence) and not isinstance(selectors, str) else [selectors]
+def _listed(selectors: Selector | Sequence[Selector]) -> Sequence[PlainSelector]:
+    items = selectors if isinstance(selectors, Sequence) and not isinstance(selectors, str) else [selectors]
+    return [x for item in items for x in (running.variables_of(item) if isinstance(item, Graph) else [item])]
 
 
 def convert(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cntk2onnx.errors import FormatError
+from cntk2onnx.graph.edit import same_level
 from cntk2onnx.graph.model import Function
 
 MAX_BLOCK_DEPTH = 1000
@@ -30,14 +31,3 @@ def check_nesting(root: Function, stored_count: int) -> None:
         if unfolded_count > limit:
             raise FormatError(f"the blocks unfold {stored_count:,} stored functions into more than {limit:,}")
         pending += [(function.block.root, function, depth + 1) for function in functions if function.block]
-
-
-def same_level(root: Function) -> list[Function]:
-    """What `root` depends on, itself included, without looking into blocks."""
-    found, seen = [root], {root}
-    for function in found:
-        for variable in function.inputs:
-            if variable.owner is not None and variable.owner not in seen:
-                seen.add(variable.owner)
-                found.append(variable.owner)
-    return found

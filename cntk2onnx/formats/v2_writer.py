@@ -12,7 +12,7 @@ from cntk2onnx.errors import GraphError, UnsupportedError
 from cntk2onnx.formats import v2_schema as schema
 from cntk2onnx.formats.dictionary_schema import Size
 from cntk2onnx.formats.dictionary_writer import data_type_number, write_dictionary
-from cntk2onnx.formats.v2_blocks import same_level
+from cntk2onnx.graph.edit import same_level
 from cntk2onnx.graph.model import Block, Function, Kind, Variable
 from cntk2onnx.ops.axis import Axis, AxisKind
 from cntk2onnx.ops.user import state_of

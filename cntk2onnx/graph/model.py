@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cntk2onnx.ops.axis import INFERRED as INFERRED
 from cntk2onnx.ops.axis import Axis
 
-INFERRED = -1
-"""A dimension that the first op to use the variable decides."""
 FREE = -3
 """A dimension that the fed value decides."""
 
@@ -52,6 +52,8 @@ class Variable:
     value: NDArray[Any] | None = None
     owner: Function | None = None
     tags: frozenset[Tag] = frozenset()
+    initializer: Callable[[tuple[int, ...]], NDArray[Any]] | None = None
+    """Gives a stored variable its value once its inferred dimensions are known."""
 
     def __repr__(self) -> str:
         return f"Variable({self.kind.value} {self.uid} {self.name!r})"

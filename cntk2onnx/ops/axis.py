@@ -5,6 +5,9 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+INFERRED = -1
+"""The size of an axis that the first op to use the variable decides."""
+
 
 class AxisKind(enum.Enum):
     STATIC = "static"

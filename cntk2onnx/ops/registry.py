@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cntk2onnx import ops
-from cntk2onnx.ops.operand import Operand
+from cntk2onnx import core, ops
+from cntk2onnx.ops.context import Call
+from cntk2onnx.ops.operand import Operand, elementwise
 
 Translator = Callable[..., Operand | tuple[Operand, ...]]
 """(call, *operands) to the op's outputs."""
@@ -29,6 +30,12 @@ class Op:
     assigns_in_training: tuple[int, ...] = ()
     along_sequence: bool = False
     """It needs whole sequences, so it can neither sit in a loop nor stream."""
+
+    def suggest(self, call: Call, operands: Sequence[Operand | None]) -> Operand | None:
+        """Something of the output's likely shape, while some operands are unknown."""
+        if self.broadcasts and (known := [x for x in operands if x is not None]):
+            return elementwise(lambda *values: core.total(values), *known)
+        return self.guess(call, *operands) if self.guess else None
 
 
 _ops: dict[str, Op] = {}

@@ -13,7 +13,7 @@ from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.graph.model import Variable
 from cntk2onnx.ops.delay import CarriedDelay, Delay
 from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.operand import Operand, align, elementwise
+from cntk2onnx.ops.operand import Operand, align
 from cntk2onnx.translate.steps import Step, components
 
 if TYPE_CHECKING:
@@ -165,11 +165,7 @@ class _Recurrence:
                 continue
             op, operands = walk.op(step), [values.get(x) for x in step.inputs]
             with suppress(Error), walk.blame(step):
-                known = [x for x in operands if x is not None]
-                guess = op.guess(walk.call(step), *operands) if op.guess else None
-                if op.broadcasts and known:
-                    guess = elementwise(lambda *xs: core.total(xs), *known)
-                if guess is not None:
+                if (guess := op.suggest(walk.call(step), operands)) is not None:
                     values[step.function.outputs[0]] = guess
         return values
 

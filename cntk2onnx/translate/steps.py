@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Function, Variable
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -76,12 +78,12 @@ def _closure(start: Iterable[Variable], neighbours: Callable[[Variable], Iterabl
     return found
 
 
-def components(steps: Iterable[Step], needs: Callable[[Step], Sequence[Step]]) -> Iterator[list[Step]]:
+def components(steps: Iterable[T], needs: Callable[[T], Sequence[T]]) -> Iterator[list[T]]:
     """The strongly connected components, each after those it needs (Tarjan's algorithm, without recursion)."""
-    low: dict[Step, float] = {}
-    open_steps: list[Step] = []
+    low: dict[T, float] = {}
+    open_steps: list[T] = []
     for root in steps:
-        stack: list[tuple[Step, int, Iterator[Step]]] = []
+        stack: list[tuple[T, int, Iterator[T]]] = []
         entering = None if root in low else root
         while entering is not None or stack:
             if entering is not None:
