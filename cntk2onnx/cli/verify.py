@@ -156,7 +156,7 @@ def _lines(result: Result) -> Iterable[str]:
     if result.divergence:
         yield f"  First diverging node: {printable(describe_node(result.divergence))}"
     elif result.nodes:
-        yield f"  All {len(result.nodes)} inner nodes agree."
+        yield f"  No inner node diverges ({len(result.nodes)} compared)."
 
 
 def _check_report_paths(paths: Sequence[str], arguments: argparse.Namespace) -> None:

@@ -198,19 +198,20 @@ def evaluate(function, variables, feed):
 
 
 def inner_nodes(model, function):
-    """The variables worth comparing, each with its description."""
+    """The variables worth comparing, and their descriptions."""
     variables = computed_variables(function.outputs)
     random = random_uids(variables)
     # Of the nodes that CNTK builds for one legacy node, the last has its value.
     last = {model.id(v): v.uid for v in variables}
-    nodes = []
+    nodes, entries = [], []
     for variable in variables:
         node, entry = variable.owner.root_function, model.describe(variable)
         comparable = not (variable.uid in random or variable.is_sparse or node.op_name in PRIVATE_OPS)
         if comparable and entry["id"] and last[entry["id"]] == variable.uid:
             entry.update(op=node.op_name, operands=[model.id(v) for v in node.inputs if v.is_output and model.id(v)])
-            nodes.append((variable, entry))
-    return nodes
+            nodes.append(variable)
+            entries.append(entry)
+    return nodes, entries
 
 
 def differentiate(model, feed, prefix, rng):
@@ -219,7 +220,7 @@ def differentiate(model, feed, prefix, rng):
     root = C.combine([function.outputs[0]])
     if any(draws_numbers(p, training=True) for p in primitives(root)):
         raise ValueError("gradients depend on dropout or other random draws and cannot be compared; leave them out")
-    if not {p.uid for p in root.parameters} <= {p.uid for p in model.saved.parameters}:
+    if model.substitute and not {p.uid for p in root.parameters} <= {p.uid for p in model.saved.parameters}:
         raise ValueError("CNTK can record the gradients of this model only on a GPU")
     arguments = function.arguments
     if any(a.is_sparse for a in root.arguments):  # They would give sparse gradients, which Python cannot read.
@@ -263,8 +264,9 @@ def record(model, feeds, folder, gradients=False, nodes=False, **facts):
         arrays.update(numbered_arrays("%d/output" % index, function.outputs, values))
         if nodes and not model.substitute:
             function = model.load()
-            variables, case["nodes"] = zip(*inner_nodes(model, function))
-            arrays.update(numbered_arrays("%d/node" % index, variables, evaluate(function, variables, feed)))
+            variables, case["nodes"] = inner_nodes(model, function)
+            values = evaluate(function, variables, feed) if variables else []
+            arrays.update(numbered_arrays("%d/node" % index, variables, values))
         if gradients:
             case["gradients"], found = differentiate(model, feed, str(index), rng)
             arrays.update(found)
@@ -327,8 +329,8 @@ def source_names(arguments, options):
     aliases = {name: alias for alias, _, name in (stream.partition("=") for stream in options.stream)}
     unknown = set(aliases) - {name for a in arguments for name in (a.name, a.uid)}
     if unknown:
-        known = ", ".join(a.name or a.uid for a in arguments)
-        raise ValueError("--stream names %s, but the inputs are %s" % (", ".join(sorted(unknown)), known))
+        known = [a.name or a.uid for a in arguments]
+        raise ValueError("--stream names %r, but the inputs are %r" % (sorted(unknown), known))
     return [aliases.get(a.uid) or aliases.get(a.name) or a.name or a.uid for a in arguments]
 
 
@@ -337,7 +339,7 @@ def npz_feeds(arguments, options):
     with np.load(options.data, allow_pickle=False) as arrays:
         for variable, name in zip(arguments, source_names(arguments, options)):
             if name not in arrays.files:
-                raise ValueError("%s has no array %r, only %s" % (options.data, name, ", ".join(arrays.files)))
+                raise ValueError("%s has no array %r, only %r" % (options.data, name, arrays.files))
             value = arrays[name]
             if name + ".lengths" in arrays.files:
                 value = np.split(value, np.cumsum(arrays[name + ".lengths"])[:-1])
@@ -355,6 +357,8 @@ def text_format_feeds(arguments, options):
         a.uid: C.io.StreamDef(name, size, a.is_sparse or name in options.sparse)
         for a, name, size in zip(arguments, source_names(arguments, options), sizes)
     }
+    for stream in streams.values():  # CNTK's own errors do not say what it was looking for.
+        print("Reading the %s stream %r" % ("sparse" if stream.is_sparse else "dense", stream.stream_alias))
     reader = C.io.CTFDeserializer(options.data, C.io.StreamDefs(**streams))
     source = C.io.MinibatchSource(reader, randomize=False, max_sweeps=1)
     flat = [C.sequence.input_variable(n, is_sparse=streams[a.uid].is_sparse) for a, n in zip(arguments, sizes)]
@@ -372,6 +376,11 @@ def text_format_feeds(arguments, options):
             yield columns
 
 
+def unicode_text(argument):
+    """Python 2 gives arguments as bytes, and CNTK's names as text."""
+    return argument.decode(sys.getfilesystemencoding()) if isinstance(argument, bytes) else argument
+
+
 def positive(text):
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
@@ -384,9 +393,10 @@ def parse_arguments():
     add("model", help="a CNTK model file")
     add("folder", help="a new folder for the recording, which includes a copy of the model")
     add("--data", metavar="FILE", help="inputs, as .npz or CNTK Text Format (default: random numbers)")
-    add("--stream", action="append", default=[], metavar="ALIAS=INPUT", help="the data's name for an input")
-    add("--sparse", nargs="+", default=[], metavar="STREAM", help="sparse streams that feed dense inputs")
-    add("--outputs", nargs="+", metavar="NODE", help="names or uids to record (default: the model's outputs)")
+    names = {"type": unicode_text, "default": []}
+    add("--stream", action="append", metavar="ALIAS=INPUT", help="the data's name for an input", **names)
+    add("--sparse", nargs="+", metavar="STREAM", help="sparse streams that feed dense inputs", **names)
+    add("--outputs", nargs="+", metavar="NODE", help="names or uids to record (default: the model's outputs)", **names)
     add("--gradients", action="store_true", help="also record the gradients of the first output")
     add("--no-inner-nodes", action="store_true", help="record less, at the price of not locating a difference")
     add("--batches", type=positive, default=2, metavar="N", help="how many batches to record (default: 2)")

@@ -14,7 +14,7 @@ from cntk2onnx_runtime.backend import Model
 
 
 class SelfCheckError(ValueError):
-    """The file does not run, or a sequence's result depends on the rest of its batch."""
+    """The file does not run, or its results depend on padding or on the rest of the batch."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ def check(model: Model) -> str:
         try:
             together = run_afresh(session, feed)
             ran = True
+            if dirty := [name for name, value in together.items() if value.dirty_padding]:
+                raise SelfCheckError(f"the padding of the output {dirty[0]!r} is not zero")
             if reason := _why_not_apart(session):
                 return f"It loads and runs. Samples were not run alone, because {reason}."
             fault = _difference_when_alone(session, feed, together, len(lengths))

@@ -117,8 +117,8 @@ def retyped(old, new):
     return save
 
 
-@case({kind.lower(): {"kind": kind} for kind in ("LogSoftmax", "Sigmoid", "Pass")})
-def old_activation(kit, kind):
+@case({kind.lower(): {"kind": kind} for kind in ("LogSoftmax", "Sigmoid", "Pass", "SumElements")})
+def old_unary(kit, kind):
     kit.save = retyped("Negate", kind)
     return C.negate(kit.sequence((2, 3), uniform(-5, 5)) * kit.parameter(3))
 
