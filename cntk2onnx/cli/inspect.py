@@ -84,8 +84,8 @@ def _sections(report: Report) -> Iterator[str]:
         yield _listing("Unsupported nodes", [(text,) for text in report["unsupported"]])
     if exported := report["onnx"]:
         yield "\n".join(["ONNX interface", interface_table(exported), *dropped_lines(report.get("dropped") or {})])
-        rows = [(f"{x['count']} x", x["op"], x["dtype"]) for x in exported["without_cuda_kernel"]]
-        yield f"ONNX weights: {exported['weights']:,} values\n" + _listing("Nodes without a CUDA kernel", rows)
+        lacking = [(f"{x['count']} x", x["op"], x["dtype"]) for x in exported["without_cuda_kernel"]]
+        yield f"ONNX weights: {exported['weights']:,} values\n" + _listing("Nodes without a CUDA kernel", lacking)
     else:
         yield "\n  ".join(["Convert would refuse it:", *map(printable, report["error"].split("\n"))])
 
@@ -96,6 +96,8 @@ def _variables(title: str, variables: Sequence[Mapping[str, Any]], *extra: str) 
         dtype = f"{x['dtype'] or '?'}{' sparse' if x['sparse'] else ''}"
         axes = "?" if x["dynamic_axes"] is None else ", ".join(x["dynamic_axes"]) or "-"
         rows.append((x["name"] or "-", x["id"], dtype, axes, shape_text(x["shape"]), *(x[key] for key in extra)))
+    if all(x["name"] == x["id"] for x in variables):  # As in every legacy file.
+        rows = [(row[0], *row[2:]) for row in rows]
     return _listing(title, rows if variables else [])
 
 

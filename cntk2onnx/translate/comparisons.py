@@ -135,7 +135,8 @@ def _written_out(flow: Dataflow, step: Step) -> Comparison | None:
     for scores in flow.modelled(step.inputs) if step.op in _PRODUCTS else ():
         if link := flow.made_by(scores, "Log", "LogSoftmax", "Hardmax"):
             # Of log(1 - p + epsilon), p is the prediction.
-            *_, prediction = link.inputs[0], *(flow.tail(link.inputs[0], _OFFSETS) if link.op == "Log" else ())
+            shifted = list(flow.tail(link.inputs[0], _OFFSETS)) if link.op == "Log" else []
+            prediction = shifted[-1] if shifted else link.inputs[0]
             return _between(flow, results, [prediction if x is scores else x for x in step.inputs], certain=False)
     return None
 

@@ -14,7 +14,7 @@ from cntk2onnx.ops.axis import DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
 from cntk2onnx.translate.idioms import shortcut
 from cntk2onnx.translate.options import Options
 from cntk2onnx.translate.roles import find_roles
-from cntk2onnx.translate.steps import Steps
+from cntk2onnx.translate.steps import Steps, components
 from cntk2onnx.translate.translation import Translation, type_of
 from cntk2onnx.translate.walk import find_op, unsupported
 
@@ -33,7 +33,7 @@ def summarize(root: Function, shapes: Mapping[str, Sequence[int]]) -> dict[str, 
     return {
         "inputs": [described(x) | {"role": "label" if x in labels else "data"} for x in inputs],
         "outputs": [described(x) | {"role": "criterion" if x in criteria else "prediction"} for x in outputs],
-        "nodes": [described(x) for x in _in_order(index) if x.name],
+        "nodes": [described(x) for x in _in_order(index, steps) if x.name],
         "parameters": _stored([x for x in steps.leaves if x.kind == Kind.PARAMETER]),
         "constants": _stored([x for x in steps.leaves if x.kind == Kind.CONSTANT]),
         "unsupported": unsupported(index, steps),
@@ -56,9 +56,16 @@ def _types(
     return {}
 
 
-def _in_order(index: GraphIndex) -> list[Variable]:
-    """The outputs of all functions, those nearest to the inputs first."""
-    return [x for function in reversed(index.enclosing) for x in function.outputs if x.owner is function]
+def _in_order(index: GraphIndex, steps: Steps) -> list[Variable]:
+    """The outputs of all functions and blocks, each after those that it needs, except around loops."""
+    ordered = (
+        step
+        for group in components(steps.values(), lambda step: steps.producers(step.inputs))
+        for step in reversed(group)
+    )
+    places = {x: place for place, step in enumerate(ordered) for x in step.function.outputs}
+    outputs = [x for function in reversed(index.enclosing) for x in function.outputs if x.owner is function]
+    return sorted(outputs, key=lambda x: places.get(index.resolve(x), -1))
 
 
 def _describe(index: GraphIndex, variable: Variable, typed: Variable) -> dict[str, Any]:
