@@ -41,7 +41,7 @@ def batch_normalization(call: Call, x: Operand, scale: Operand, bias: Operand, *
     weight = _new_weight(call["normalizationTimeConstant"], batch, seen)
     unbiased = spread * (count / core.maximum(count - 1, 1))
     updates = [mean + weight * (statistics - mean), variance + weight * (unbiased - variance), seen + batch]
-    if call["normalizationTimeConstant"] == math.inf:
+    if call["normalizationTimeConstant"] == call["blendTimeConstant"] == math.inf:  # Frozen, once it has statistics.
         updates[2] = core.where(core.equal(seen, 0), batch, seen)
     for uid, stored, update in zip(call.input_ids[3:], running, updates, strict=False):
         call.context.assigned[uid] = core.reshape(update, stored.shape)
