@@ -12,10 +12,12 @@ import onnx
 from cntk2onnx import onnx_file
 from cntk2onnx.building import running, variables
 from cntk2onnx.building.evaluation import prepare
-from cntk2onnx.errors import Error
+from cntk2onnx.core.foreign import python_calls
+from cntk2onnx.errors import Error, UnsupportedError
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.edit import combine
 from cntk2onnx.graph.model import Function
+from cntk2onnx.ops.user import ways_out
 from cntk2onnx.translate.export import complete, emit, interface_of
 from cntk2onnx.translate.options import ALL_PARAMETERS, Options
 from cntk2onnx.translate.options import Selector as PlainSelector
@@ -106,7 +108,16 @@ def convert(
 
 def export(translation: Translation) -> onnx.ModelProto:
     complete(translation)
-    result = emit(interface_of(translation))
+    return plain_onnx(translation)
+
+
+def plain_onnx(translation: Translation) -> onnx.ModelProto:
+    """The model of a complete translation, which must leave nothing to Python."""
+    interface = interface_of(translation)
+    if calls := {call.label: call.op_name for call in python_calls(port.node for port in interface.outputs)}:
+        faults = (f"{label} exists only as Python code. {ways_out(op_name)}" for label, op_name in calls.items())
+        raise UnsupportedError("\n".join([*faults, "To run the graph as it is, give it to Session, or use its eval."]))
+    result = emit(interface)
     if translation.options.inline_functions:
         onnx_file.inline_functions(result)
     return result

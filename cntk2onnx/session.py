@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-import cntk2onnx
 import cntk2onnx_runtime
 from cntk2onnx.formats.load import is_onnx
 
@@ -22,4 +21,20 @@ class Session(cntk2onnx_runtime.Session):
             is_exported = is_onnx(model)
         else:
             is_exported = isinstance(model, bytes) or hasattr(type(model), "SerializeToString")
-        super().__init__(model if is_exported else cntk2onnx.convert(model), device, threads)  # type: ignore[arg-type]
+        if is_exported:
+            super().__init__(model, device, threads)  # type: ignore[arg-type]
+        else:
+            self._attach(_converted(model, device, threads), device)  # type: ignore[arg-type]
+
+
+def _converted(model: Model, device: str, threads: int | None) -> cntk2onnx_runtime.Backend:
+    """Unlike an exported file, it can call user functions in Python."""
+    from cntk2onnx.api import root_of
+    from cntk2onnx.stages import backend_of
+    from cntk2onnx.translate.export import complete
+    from cntk2onnx.translate.options import Options
+    from cntk2onnx.translate.translation import Translation
+
+    translation = Translation(root_of(model), Options())
+    complete(translation)
+    return backend_of(translation, device, threads)

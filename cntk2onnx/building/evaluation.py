@@ -15,7 +15,8 @@ from cntk2onnx.formats.v2_schema import RANDOM_OPS
 from cntk2onnx.graph.edit import STORED, combine, label, make_uids_unique, new_function
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Function, Kind, Variable
-from cntk2onnx.translate.export import complete, emit, interface_of
+from cntk2onnx.stages import backend_of
+from cntk2onnx.translate.export import complete
 from cntk2onnx.translate.infer import infer_types, note_edit
 from cntk2onnx.translate.options import Options
 from cntk2onnx.translate.steps import Steps
@@ -32,6 +33,26 @@ class Request:
     """The output to differentiate."""
     summed: bool = False
     """Whether the root's gradient is all ones, rather than fed."""
+
+    @property
+    def added_leaves(self) -> list[Variable]:
+        """Inputs and stored values that `translate` uses although they are no part of the graph."""
+        return []
+
+    def translate(self, changing: set[Variable]) -> Translation:
+        outputs = list(self.outputs)
+        if self.root is not None:
+            outputs.append(new_function("SumAll", [self.root]).outputs[0] if self.summed else self.root)
+        root = combine([*outputs, *self.wrt])
+        make_uids_unique(root)
+        options = Options(outputs, gradients=self.wrt, training=self.training, keep_sequence_axis=True)
+        translation = Translation(root, options, changing)
+        if self.root is not None:
+            # The first output is the one differentiated. It moves there only now, so that the random ops were met
+            # in the order of the forward pass and draw the same numbers.
+            translation.boundary.sinks.insert(0, translation.boundary.sinks.pop())
+        complete(translation)
+        return translation
 
 
 @dataclass(frozen=True)
@@ -64,8 +85,9 @@ class Program:
         steps = Steps(GraphIndex(self._root), [*request.outputs, *request.wrt])
         if unbound := [x for x in steps.leaves if x.kind == Kind.PLACEHOLDER]:
             raise GraphError(f"{label(unbound[0])} is not bound; call the function on a variable, or replace it")
-        self._inputs = [x for x in steps.leaves if x.kind == Kind.INPUT]
-        self._stored = [x for x in steps.leaves if x.kind in STORED]
+        leaves = [*steps.leaves, *request.added_leaves]
+        self._inputs = [x for x in leaves if x.kind == Kind.INPUT]
+        self._stored = [x for x in leaves if x.kind in STORED]
         self._random = [function for function in steps if function.op in RANDOM_OPS]
         self._changing: set[Variable] = set()
         self._converted: _Conversion | None = None
@@ -99,22 +121,11 @@ class Program:
 class _Conversion:
     def __init__(self, request: Request, changing: set[Variable], built_in: Snapshot) -> None:
         self.built_in = built_in
-        outputs = list(request.outputs)
-        if request.root is not None:
-            outputs.append(new_function("SumAll", [request.root]).outputs[0] if request.summed else request.root)
-        root = combine([*outputs, *request.wrt])
-        make_uids_unique(root)
-        options = Options(outputs, gradients=request.wrt, training=request.training, keep_sequence_axis=True)
-        translation = Translation(root, options, changing)
-        self._skipped = len(outputs) - len(request.outputs)
-        if request.root is not None:
-            # The first output is the one differentiated. It moves there only now, so that the random ops were met
-            # in the order of the forward pass and draw the same numbers.
-            translation.boundary.sinks.insert(0, translation.boundary.sinks.pop())
-        complete(translation)
-        self._session = Session(emit(interface_of(translation)))
+        translation = request.translate(changing)
+        self._skipped = int(request.root is not None)
+        self._session = Session.from_backend(backend_of(translation))
 
-        by_id = {x.uid: x for x in translation.steps.leaves}
+        by_id = {x.uid: x for x in (*translation.steps.leaves, *request.wrt, *request.added_leaves)}
         entries, context = self._session.signature.inputs, translation.context
         self._fed = {entry.name: by_id[entry.id] for entry in entries if entry.role == "data"}
         self._carried = {entry.name: by_id[entry.id] for entry in entries if entry.role == "state"}
@@ -141,7 +152,7 @@ class _Conversion:
             first = state.attributes[self._drawing[0]]
             self._offset = first.get("rngOffset", 0)
             carried[name] = np.array([first.get("rngSeed", 0), self._offset], np.uint64).view(np.int64)
-        self._session.restore_state(carried)
+        self._session.restore_state(carried, copy=False)  # A graph's arrays are never written into.
         inputs = {name: arguments[x] for name, x in self._fed.items()}
         inputs |= dict.fromkeys(self._root_gradient, 1.0 if self._summed else root_gradient)
         return list(self._session.run(inputs).values())[self._skipped :]
@@ -149,9 +160,9 @@ class _Conversion:
     def write_back(self) -> None:
         if not self._assigned and not self._rng:
             return
-        after = self._session.save_state()
+        after = self._session.save_state(copy=False)
         for name, variable in self._assigned.items():
-            variable.value = after[name].astype(variable.dtype)
+            variable.value = after[name].astype(variable.dtype, copy=False)
         for name in self._rng:
             advance = int(after[name].view(np.uint64)[1]) - self._offset
             for function in self._drawing:

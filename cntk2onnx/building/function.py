@@ -22,6 +22,7 @@ from cntk2onnx.formats.v2_writer import write_model
 from cntk2onnx.graph import edit, model
 from cntk2onnx.graph.edit import CloneMethod
 from cntk2onnx.ops.axis import Axis as PlainAxis
+from cntk2onnx.ops.user import deserializers
 from cntk2onnx.translate.infer import forget_types, infer_types, is_bound, note_edit
 
 
@@ -49,7 +50,13 @@ class Function(Operators, Runnable):
         """Reads a model file in either of CNTK's formats."""
         root = read_model(model)
         edit.reserve_uids(root)
+        if deserializers:
+            cntk2onnx.user.registration.deserialize_user_functions(root)
         return Function.of(root)
+
+    @staticmethod
+    def register_udf_deserialize_callback(op_name: str, callback: Callable[..., Any]) -> None:
+        cntk2onnx.register_udf_deserialize_callback(op_name, callback)
 
     def save(self, filename: str | os.PathLike[str]) -> None:
         """Writes a v2 file that CNTK loads, with the current values and random state. A failure changes nothing."""

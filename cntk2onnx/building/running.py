@@ -111,7 +111,7 @@ class Runnable:
         wanted, kept = variables_of(self if outputs is None else outputs), variables_of(keep_for_backward or ())
         computed, data = tuple(dict.fromkeys(wanted + kept)), self.bind(arguments)
         snapshot, values = self._program(Request(computed, training=bool(kept))).run(data)
-        results = _results(computed[: len(set(wanted))], values, as_numpy)
+        results = results_of(computed[: len(set(wanted))], values, as_numpy)
         return BackPropState(data, computed, snapshot) if kept else None, results
 
     def backward(
@@ -127,7 +127,7 @@ class Runnable:
                 raise GraphError(f"{label(root)} was not in the keep_for_backward of the forward pass")
             program = self._program(Request(state.outputs, True, wrt, root))
             terms.append(program.run(state.arguments, _data(gradient), state.snapshot)[1][len(state.outputs) :])
-        return _results(wrt, [functools.reduce(_add, parts) for parts in zip(*terms, strict=True)], as_numpy)
+        return results_of(wrt, [functools.reduce(_add, parts) for parts in zip(*terms, strict=True)], as_numpy)
 
     def grad(
         self,
@@ -149,8 +149,8 @@ class Runnable:
         shown = tuple(dict.fromkeys(variables_of(outputs or ())))
         request = Request(tuple(dict.fromkeys((*shown, root))), True, tuple(dict.fromkeys(sources)), root, summed=True)
         _, values = self._program(request).run(self.bind(at))
-        gradients = _results(request.wrt, values[len(request.outputs) :], as_numpy).unwrapped()
-        return (gradients, _results(shown, values, as_numpy).unwrapped()) if shown else gradients
+        gradients = results_of(request.wrt, values[len(request.outputs) :], as_numpy).unwrapped()
+        return (gradients, results_of(shown, values, as_numpy).unwrapped()) if shown else gradients
 
 
 def _data(value: Any) -> Any:
@@ -169,7 +169,7 @@ def _add(a: Any, b: Any) -> Any:
     return PackedValue.from_padded(a.data + b.data, a.lengths) if isinstance(a, PackedValue) else a + b
 
 
-def _results(variables: Sequence[model.Variable], values: Sequence[Any], as_numpy: bool) -> Results:
+def results_of(variables: Sequence[model.Variable], values: Sequence[Any], as_numpy: bool) -> Results:
     def shown(value: Any) -> Any:
         return Value(value) if not as_numpy else list(value) if isinstance(value, PackedValue) else value
 

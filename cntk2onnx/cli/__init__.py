@@ -18,6 +18,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from cntk2onnx.cli._plugins import run_plugins
 from cntk2onnx.cli._terminal import tell
 
 BAD_INPUT = 2
@@ -32,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _cleaning_up_when_terminated():
             arguments = build_parser().parse_args(argv)
+            run_plugins(arguments)
             status: int = arguments.execute(arguments)
             sys.stdout.flush()
             return status

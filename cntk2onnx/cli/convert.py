@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from cntk2onnx.cli._interface import describe_interface, dropped_lines, dropped_names, interface_table
 from cntk2onnx.cli._options import add_export_flags, export_options
+from cntk2onnx.cli._plugins import add_plugin_flag
 from cntk2onnx.cli._terminal import printable, tell
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="where to write (default: beside MODEL, as .onnx)")
     parser.add_argument("--no-check", action="store_true", help="do not try the result on ONNX Runtime")
     add_export_flags(parser)
+    add_plugin_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from cntk2onnx.cli._interface import describe_interface, dropped_lines, dropped_names, interface_table, shape_text
 from cntk2onnx.cli._options import add_export_flags, export_options
+from cntk2onnx.cli._plugins import add_plugin_flag
 from cntk2onnx.cli._terminal import printable, table
 from cntk2onnx.errors import Error
 
@@ -22,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a CNTK model, or an ONNX file")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     add_export_flags(parser)
+    add_plugin_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

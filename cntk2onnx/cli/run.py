@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from cntk2onnx.cli._data import add_stream_flag, stream_aliases
 from cntk2onnx.cli._options import positive
+from cntk2onnx.cli._plugins import add_plugin_flag
 from cntk2onnx.cli._terminal import printable, tell
 from cntk2onnx.errors import Error
 
@@ -42,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"samples or sequences in each call (default: {DEFAULT_BATCH_SIZE})",
     )
     parser.add_argument("--threads", metavar="N", type=positive, help="threads to compute with (default: all cores)")
+    add_plugin_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

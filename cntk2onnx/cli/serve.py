@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cntk2onnx.cli._options import add_export_flags, export_options, positive
+from cntk2onnx.cli._plugins import add_plugin_flag
 from cntk2onnx.cli._terminal import tell
 from cntk2onnx.errors import Error
 from cntk2onnx_runtime.server import Limits
@@ -41,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         flag, default = f"--{name.replace('_', '-')}", getattr(Limits, name)
         limits.add_argument(flag, metavar="N", type=positive, default=default, help=f"{meaning} (default: {default})")
     add_export_flags(parser)
+    add_plugin_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cntk2onnx.cli._data import add_stream_flag, stream_aliases
+from cntk2onnx.cli._plugins import add_plugin_flag
 from cntk2onnx.cli._terminal import printable, table, tell
 from cntk2onnx.errors import Error
 
@@ -48,6 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--junit", metavar="FILE", help="write JUnit XML")
     add("--html", metavar="FILE", help="write a self-contained page with plots")
     add("-q", "--quiet", action="store_true", help="print only the cases that do not pass")
+    add_plugin_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -10,8 +10,8 @@ import onnx
 from onnx import helper
 
 from cntk2onnx.core.emit import Emitted, Emitter, tensor_type
-from cntk2onnx.core.foreign import Backward, Foreign
-from cntk2onnx.core.node import Node
+from cntk2onnx.core.foreign import Backward, Foreign, Result
+from cntk2onnx.core.node import Dim, DType, Node, as_nodes
 from cntk2onnx.core.serialize import OPSET
 from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.onnx_file import graphs_in
@@ -69,6 +69,14 @@ class Script:
         return _ScriptCall(len(self.main.output), backward, self, self.attributes(state))(*inputs)
 
 
+def checked_result(call: Node, index: int, dtype: DType, shape: Sequence[Dim]) -> Node:
+    """A result of a script. A run fails if it does not have as many values as `shape`."""
+    assert isinstance(call.primitive, _ScriptCall)
+    if index >= call.primitive.results:
+        raise GraphError(f"{call.primitive.script.main.name} has only {call.primitive.results} outputs")
+    return _CheckedResult(index, dtype)(call, *as_nodes(shape))
+
+
 def _nodes(function: onnx.FunctionProto) -> Iterable[onnx.NodeProto]:
     return (node for graph in graphs_in(onnx.GraphProto(node=function.node)) for node in graph.node)
 
@@ -104,3 +112,10 @@ class _ScriptCall(Foreign):
         names = op.node(self.script.main.name, inputs, self.results, self.script.main.domain)
         op.graph.instructions[-1].attributes.update(self.attributes)  # They may be named like arguments of `node`.
         return names
+
+
+@dataclass(frozen=True)
+class _CheckedResult(Result):
+    def emit(self, op: Emitter, y: Node, call: Node, *dims: Node) -> Emitted:
+        message = "the ONNX equivalent of a user function returned another shape than it should"
+        return op.Reshape(op.results(call)[self.index], op.vector(y.shape), allowzero=1, name=message)

@@ -26,10 +26,12 @@ def state_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return dict(attributes[CODE].serialize() if CODE in attributes else attributes["state"])
 
 
+def registered(table: Mapping[str, Implementation], attributes: Mapping[str, Any]) -> Implementation | None:
+    return table.get(attributes["op_name"]) or table.get(f"{attributes['module']}.{attributes.get('class')}")
+
+
 def implementation(attributes: Mapping[str, Any]) -> Implementation | None:
-    names = [attributes.get("op_name", ""), f"{attributes.get('module')}.{attributes.get('class')}"]
-    candidates = [*map(equivalents.get, names), attributes.get(CODE), *map(deserializers.get, names)]
-    return next(filter(None, candidates), None)
+    return registered(equivalents, attributes) or attributes.get(CODE) or registered(deserializers, attributes)
 
 
 def ways_out(op_name: str) -> str:

@@ -195,7 +195,8 @@ class _Inference:
                     found = self._run(step)
             guessed |= found is None
             types = found or [(self._guess(step, op), _common_dtype(step.inputs), None)] * len(types)
-        valid_until = min(map(_valid_until, step.inputs), default=math.inf)
+        # A user function that we cannot run may yet be registered.
+        valid_until = min(map(_valid_until, step.inputs), default=math.inf) if op is not None else _edits
         for output, (shape, dtype, axes) in zip(function.outputs, types, strict=True):
             output.shape, output.dtype, output.dynamic_axes = shape, dtype, axes
             output.needs_gradient = function.op != "StopGradient" and any(x.needs_gradient for x in step.inputs)

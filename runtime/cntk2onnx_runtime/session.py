@@ -80,13 +80,16 @@ class Session:
             raise SetupError("the model does not expose its recurrent state: convert it with --streaming")
         return Stream(self)
 
-    def save_state(self) -> dict[str, Array]:
-        """A copy of the random and assigned state, by name. A variable that still has the file's value is left out."""
+    def save_state(self, *, copy: bool = True) -> dict[str, Array]:
+        """A copy of the random and assigned state, by name. A variable that still has the file's value is left out.
+
+        Without `copy`, here and in `restore_state`, the arrays are shared with the session and must not be changed.
+        """
         with self._lock:
             names = {state.entry.tensors["values"]: name for name, state in self._state_inputs.items()}
-            return {names[tensor]: to_array(value).copy() for tensor, value in self._state.items()}
+            return {names[tensor]: _array(value, copy) for tensor, value in self._state.items()}
 
-    def restore_state(self, state: Mapping[str, Any]) -> None:
+    def restore_state(self, state: Mapping[str, Any], *, copy: bool = True) -> None:
         """Sets the random and assigned state. Whatever `state` leaves out returns to the file's value."""
         if unknown := [name for name in state if name not in self._state_inputs]:
             raise InputError(f"the model has no state {quoted(unknown)}; its state is {quoted(self._state_inputs)}")
@@ -96,9 +99,9 @@ class Session:
                 variable.encode(state[name], tensors)
             elif variable.entry.role == "rng":
                 tensors[variable.entry.tensors["values"]] = _saved_rng(variable.entry)
-        copies = {name: to_array(tensor).copy() for name, tensor in tensors.items()}
+        arrays = {name: _array(tensor, copy) for name, tensor in tensors.items()}
         with self._lock:
-            self._state = copies
+            self._state = arrays
 
     def _encode(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Lengths]:
         if not isinstance(inputs, Mapping):
@@ -209,6 +212,10 @@ class Stream:
         """The next chunk starts new sequences."""
         with self._lock:
             self._state = {}
+
+
+def _array(tensor: Any, copy: bool) -> Array:
+    return to_array(tensor).copy() if copy else to_array(tensor)
 
 
 def _saved_rng(entry: Entry) -> Array:

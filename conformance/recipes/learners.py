@@ -1,0 +1,82 @@
+"""The learners whose trajectories are recorded. `C` is CNTK when recording, and cntk2onnx in the tests."""
+
+STEPS = 20
+SWEEP = 6
+
+
+def _two(C, p):
+    """The first parameter is left out."""
+    return [C.sgd(p[1:2], 0.3), C.adam(p[2:], 0.02, 0.8)]
+
+
+EVERYWHERE = {
+    "sgd": lambda C, p: C.sgd(p, 0.2),
+    "momentum": lambda C, p: C.momentum_sgd(p, C.learning_parameter_schedule(0.2), C.momentum_schedule(0.9)),
+    "adam": lambda C, p: C.adam(p, C.learning_parameter_schedule(0.02), C.momentum_schedule(0.9)),
+}
+
+VARIANTS = {
+    "per-sample": lambda C, p: C.sgd(p, C.learning_rate_schedule([0.05, 0.02, 0.01], C.UnitType.sample, 30)),
+    "by-sweep": lambda C, p: C.momentum_sgd(p, [(2, 0.3), (1, 0.1)], [0.5, 0.9]),
+    "stopping": lambda C, p: C.adam(p, [0.02, 0.0, 0.5], 0.9, epoch_size=40, adamax=True),
+    "reference-size": lambda C, p: C.momentum_sgd(p, C.learning_parameter_schedule(0.2), 0.9, minibatch_size=4),
+    "time-constant": lambda C, p: C.momentum_sgd(
+        p, C.learning_parameter_schedule_per_sample(0.01), C.momentum_as_time_constant_schedule([0, 20], 25), False
+    ),
+    "regularized": lambda C, p: C.momentum_sgd(p, 0.2, 0.9, True, 0.02, 0.05),
+    "truncated": lambda C, p: C.sgd(p, 0.2, gradient_clipping_threshold_per_sample=0.05),
+    "norm-clipped": lambda C, p: C.sgd(
+        p, 0.2, gradient_clipping_threshold_per_sample=0.2, gradient_clipping_with_truncation=False
+    ),
+    "mean-gradient": lambda C, p: C.adam(
+        p, 0.02, 0.9, True, 0.99, 0.02, 0.05, 0, 0.05, epsilon=0.01, minibatch_size=C.learners.IGNORE
+    ),
+    "mean-gradient-flag": lambda C, p: C.adam(
+        p, C.learning_parameter_schedule_per_sample(0.02), 0.9, epsilon=0.01, use_mean_gradient=True
+    ),
+    "mean-gradient-scaled": lambda C, p: C.sgd(
+        p, C.learning_parameter_schedule(0.2, 4), 0.02, 0.05, minibatch_size=C.learners.IGNORE
+    ),
+    "adamax": lambda C, p: C.adam(p, 0.02, 0.9, unit_gain=False, adamax=True, minibatch_size=8),
+    "two-learners": _two,
+    "reset": lambda C, p: C.sgd(p, 0.1, minibatch_size=4),
+    "reset-per-sample": lambda C, p: C.sgd(p, 0.2),
+}
+
+RESETS = {
+    "reset": lambda C: C.learning_parameter_schedule([0.3, 0.05], epoch_size=20),
+    "reset-per-sample": lambda C: C.learning_parameter_schedule_per_sample([0.03, 0.01]),
+}
+
+
+def trajectory(C, model, name, batches):
+    """After each step: the loss, the metric, the sample count, whether it updated, and all stored values."""
+    z, loss, metric = (C.combine([output]) for output in model.outputs)
+    parameters = sorted(model.parameters, key=lambda p: p.uid)
+    stored = parameters + sorted((c for c in model.constants if c.name.startswith("aggregate")), key=lambda c: c.uid)
+    trainer = C.Trainer(z, (loss, metric), dict(EVERYWHERE, **VARIANTS)[name](C, parameters))
+    for step, batch in enumerate(batches):
+        if step == 8 and name in RESETS:
+            trainer.parameter_learners[0].reset_learning_rate(RESETS[name](C))
+        arguments = {x: batch[x.name] for x in loss.arguments}
+        updated = trainer.train_minibatch(arguments, is_sweep_end=(step + 1) % SWEEP == 0)
+        report = [
+            trainer.previous_minibatch_loss_average,
+            trainer.previous_minibatch_evaluation_average,
+            trainer.previous_minibatch_sample_count,
+            trainer.total_number_of_samples_seen,
+            trainer.parameter_learners[0].learning_rate(),
+            updated,
+            trainer.test_minibatch(arguments),
+        ]
+        yield report + [number for x in stored for number in x.value.ravel()]
+
+
+def batches_of(data):
+    """The minibatches of a recording, which holds the rows of all of them end to end."""
+    for step in range(STEPS):
+        x, y = (data[key][data["step"] == step] for key in ("x", "y"))
+        if "sequence" in data:
+            owners = data["sequence"][data["step"] == step]
+            x, y = ([rows[owners == i] for i in range(owners.max() + 1)] for rows in (x, y))
+        yield {"x": x, "y": y}

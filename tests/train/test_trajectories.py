@@ -1,0 +1,21 @@
+"""Every step against what CNTK 2.7 did from the same start. conformance/make_trajectories.py recorded it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cntk2onnx as C
+from recipes.learners import EVERYWHERE, VARIANTS, batches_of, trajectory
+
+TRAJECTORIES = Path(__file__).parents[2] / "conformance/trajectories"
+RUNS = [(network, learner) for network in ("dense", "convolutional", "lstm") for learner in EVERYWHERE]
+
+
+@pytest.mark.parametrize(("network", "learner"), RUNS + [("dense", learner) for learner in VARIANTS])
+def test_follows_cntk(network, learner):
+    with np.load(TRAJECTORIES / f"{network}.npz") as file:
+        recording = dict(file)
+    model = C.load_model(TRAJECTORIES / f"{network}.cntk")
+    steps = list(trajectory(C, model, learner, batches_of(recording)))
+    np.testing.assert_allclose(steps, recording[learner], rtol=0, atol=1e-4)
