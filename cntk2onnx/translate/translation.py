@@ -37,6 +37,8 @@ class Translation:
         self.context = Context(training=options.training or bool(options.gradients), streaming=options.streaming)
         self.roles = find_roles(root, self.index) if options.outputs is None else None
         self.outputs = self.roles.predictions if self.roles else self.select(options.outputs or ())
+        if options.gradients and self.roles and root.outputs[0] in self.roles.criteria:
+            self.roles, self.outputs = None, list(root.outputs)  # A loss that comes first is what to differentiate.
         self._cuts = {self.index.resolve(x): x for x in self.select(options.inputs)}
         self._shapes = {self.index.resolve(self.index.select(key)): tuple(s) for key, s in options.shapes.items()}
         self._encodings: dict[Variable, Encoding] = {self.index.resolve(x): "dense" for x in self.select(options.dense)}
