@@ -130,7 +130,7 @@ class Input:
                 self._refuse_if_one_hot(to_array(tensor))
         elif len(shape) == 1 and self.entry.shape == (1,):
             leading = 1
-        if leading == 2 and self._takes_sequences:
+        if leading == 2 and (self._takes_sequences or shape[1] == 1):
             return None, tensor, np.full(shape[0], shape[1], np.int64)
         if leading == 0:
             tensor = to_array(tensor)[None]
