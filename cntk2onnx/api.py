@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 
@@ -53,7 +53,7 @@ def convert(
     inputs: Sequence[Selector] = (),
     ids: Sequence[Selector] = (),
     dense: Sequence[Selector] = (),
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[Any, Sequence[int]] | None = None,
     rename: Mapping[str, str] | None = None,
     keep_sequence_axis: bool = False,
     batch_size: int | None = None,
@@ -90,7 +90,7 @@ def convert(
         keep_sequence_axis=keep_sequence_axis,
         ids=_listed(ids),
         dense=_listed(dense),
-        shapes=shapes or {},
+        shapes={key if isinstance(key, str) else running.variable_of(key).uid: s for key, s in (shapes or {}).items()},
         rename=rename or {},
         batch_size=batch_size,
         streaming=streaming,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ class Request:
     """The output to differentiate."""
     summed: bool = False
     """Whether the root's gradient is all ones, rather than fed."""
+    scope: tuple[Variable, ...] = field(default=(), kw_only=True)
+    """The outputs of a graph in whose blocks the wanted ones may lie."""
 
     @property
     def added_leaves(self) -> list[Variable]:
@@ -43,7 +45,7 @@ class Request:
         outputs = list(self.outputs)
         if self.root is not None:
             outputs.append(new_function("SumAll", [self.root]).outputs[0] if self.summed else self.root)
-        root = combine([*outputs, *self.wrt])
+        root = combine([*self.scope, *outputs, *self.wrt])
         make_uids_unique(root)
         options = Options(outputs, gradients=self.wrt, training=self.training, keep_sequence_axis=True)
         translation = Translation(root, options, changing)
@@ -80,7 +82,7 @@ class Program:
     """
 
     def __init__(self, request: Request) -> None:
-        self._request, self._root = request, combine(request.outputs)
+        self._request, self._root = request, combine([*request.scope, *request.outputs])
         prepare(self._root)
         steps = Steps(GraphIndex(self._root), [*request.outputs, *request.wrt])
         if unbound := [x for x in steps.leaves if x.kind == Kind.PLACEHOLDER]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 import os
 import warnings
@@ -15,7 +16,7 @@ from cntk2onnx.building.evaluation import prepare
 from cntk2onnx.building.operators import Operators
 from cntk2onnx.building.running import Runnable, variable_of, variables_of
 from cntk2onnx.building.variables import Constant, Parameter, Variable, input_variable, placeholder
-from cntk2onnx.errors import Error, GraphError
+from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.formats.v2_schema import RANDOM_OPS
 from cntk2onnx.formats.v2_writer import write_model
@@ -24,6 +25,11 @@ from cntk2onnx.graph.edit import CloneMethod
 from cntk2onnx.ops.axis import Axis as PlainAxis
 from cntk2onnx.ops.user import deserializers
 from cntk2onnx.translate.infer import forget_types, infer_types, is_bound, note_edit
+
+
+class ModelFormat(enum.Enum):
+    CNTKv2 = 0
+    ONNX = 1
 
 
 class Function(Operators, Runnable):
@@ -46,8 +52,12 @@ class Function(Operators, Runnable):
         return function
 
     @staticmethod
-    def load(model: str | os.PathLike[str], device: object = None) -> Function:
+    def load(
+        model: str | os.PathLike[str], device: object = None, format: ModelFormat = ModelFormat.CNTKv2
+    ) -> Function:
         """Reads a model file in either of CNTK's formats."""
+        if format != ModelFormat.CNTKv2:
+            raise UnsupportedError("an ONNX file cannot be loaded as a graph; run it with cntk2onnx.Session")
         root = read_model(model)
         edit.reserve_uids(root)
         if deserializers:
@@ -58,8 +68,11 @@ class Function(Operators, Runnable):
     def register_udf_deserialize_callback(op_name: str, callback: Callable[..., Any]) -> None:
         cntk2onnx.register_udf_deserialize_callback(op_name, callback)
 
-    def save(self, filename: str | os.PathLike[str]) -> None:
+    def save(self, filename: str | os.PathLike[str], format: ModelFormat = ModelFormat.CNTKv2) -> None:
         """Writes a v2 file that CNTK loads, with the current values and random state. A failure changes nothing."""
+        if format == ModelFormat.ONNX:
+            cntk2onnx.convert(self, filename, outputs=self.outputs)
+            return
         prepare(self.node)
         infer_types(self.node.outputs)
         write_model(self.node, filename)

@@ -2,9 +2,20 @@
 
 # ruff: noqa: F403
 
+from cntk2onnx import device as device
+from cntk2onnx import initializer as initializer
+from cntk2onnx import logging as logging
+from cntk2onnx import losses as losses
+from cntk2onnx import metrics as metrics
+from cntk2onnx import ops as ops
+from cntk2onnx import random as random
+from cntk2onnx import sequence as sequence
+from cntk2onnx.building import axis as axis
+from cntk2onnx.building import variables as variables
 from cntk2onnx.building.axis import Axis as Axis
 from cntk2onnx.building.function import BlockFunction as BlockFunction
 from cntk2onnx.building.function import Function as Function
+from cntk2onnx.building.function import ModelFormat as ModelFormat
 from cntk2onnx.building.function import load_model as load_model
 from cntk2onnx.building.ops import *
 from cntk2onnx.building.value import Value as Value

@@ -69,16 +69,20 @@ def primitive(op: str, *inputs: Tensor, name: str = "", attributes: Attributes =
 
 
 def binary(op: str, left: Tensor, right: Tensor, name: str = "", attributes: Attributes = None) -> Function:
-    return primitive(op, *on_same_axes(left, right), name=name, attributes=attributes)
+    return primitive(op, *on_same_axes(left, right, open_too=True), name=name, attributes=attributes)
 
 
-def on_same_axes(*values: Tensor) -> list[Tensor]:
-    """Repeats a value per sequence for each frame of another operand, which CNTK needs spelled out."""
+def on_same_axes(*values: Tensor, open_too: bool = False) -> list[Tensor]:
+    """Repeats a value per sequence for each frame of another operand, which CNTK needs spelled out.
+
+    With `open_too`, so is a value whose axes are not known yet, as in CNTK's binary ops.
+    """
     variables = alike(*values)
     sequence = next((x for x in variables if len(x.node.dynamic_axes or ()) == 2), None)
+    repeated = [open_too if x.node.dynamic_axes is None else len(x.node.dynamic_axes) == 1 for x in variables]
     return [
-        primitive("ReconcileDynamicAxis", x, sequence) if sequence and len(x.node.dynamic_axes or ()) == 1 else x
-        for x in variables
+        primitive("ReconcileDynamicAxis", x, sequence) if sequence and repeat else x
+        for x, repeat in zip(variables, repeated, strict=True)
     ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cntk2onnx.building import search
@@ -65,7 +65,7 @@ class Runnable:
 
     def _program(self, request: Request) -> Program:
         if request not in self._programs:
-            self._programs[request] = Program(request)
+            self._programs[request] = Program(replace(request, scope=tuple(self.node.outputs)))
         return self._programs[request]
 
     def _arguments(self) -> list[model.Variable]:

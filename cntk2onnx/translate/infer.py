@@ -204,8 +204,8 @@ class _Inference:
 
     def _size_parameters(self, step: Step, op: Op) -> None:
         sizer = sizes.broadcast if op.broadcasts else sizes.SIZERS.get(step.op)
-        shapes = [x.shape for x in step.inputs]
-        if sizer is None or None in shapes or all(map(_has_shape, step.inputs)):
+        shapes = [x.shape for x in step.inputs if x.shape is not None]
+        if sizer is None or len(shapes) < len(step.inputs) or all(map(_has_shape, step.inputs)):
             return
         with self._walk.blame(step):
             for variable, shape in zip(step.inputs, sizer(self._walk.call(step), *shapes), strict=True):

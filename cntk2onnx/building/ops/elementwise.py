@@ -60,8 +60,8 @@ def _associative(pair: Binary) -> Associative:
         return pair(tree(items[:half]), tree(items[half:]), name) if half else items[0]
 
     def build(arg1: Tensor, arg2: Tensor, *more_args: Tensor, name: str = "") -> Function:
-        if more_args and isinstance(more_args[-1], str):
-            more_args, name = more_args[:-1], more_args[-1]
+        if more_args and isinstance(last := more_args[-1], str):
+            more_args, name = more_args[:-1], last
         result: Function = tree((arg1, arg2, *more_args), name)
         return result
 

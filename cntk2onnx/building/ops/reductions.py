@@ -46,10 +46,12 @@ def _over(operation: str, x: Tensor, axes: list[Axis], keepdims: bool) -> Functi
         # CNTK cannot reduce static axes and the batch in one op.
         for is_batch in (False, True):
             if group := [axis for axis in axes if (axis.kind == AxisKind.BATCH) == is_batch]:
-                result = _reduce(operation, result, {"axisVec": group}, keepdims or is_batch)
+                result = _reduce(operation, result, {"axisVec": group}, keepdims=True)
         return result
 
-    return block("MultiAxisReduce", inside, x)
+    reduced, static = block("MultiAxisReduce", inside, x), [axis for axis in axes if axis.kind != AxisKind.BATCH]
+    # CNTK's own op can drop only leading axes.
+    return reduced if keepdims or not static else primitive("Squeeze", reduced, attributes={"axisVec": static})
 
 
 def _reduction(

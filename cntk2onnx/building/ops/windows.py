@@ -11,7 +11,8 @@ from cntk2onnx.building.ops.structure import stop_gradient, to_sequence
 from cntk2onnx.building.primitives import Tensor, alike, block, known_shape, operands, primitive
 from cntk2onnx.building.variables import ShapeLike, Variable, as_ints
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.axis import Axis
+from cntk2onnx.ops.axis import INFERRED, Axis
+from cntk2onnx.ops.geometry import per_axis
 
 __all__ = [
     "AVG_POOLING", "MAX_POOLING", "MAX_UNPOOLING", "convolution", "convolution_transpose", "crop_automatic",
@@ -44,6 +45,21 @@ def _kernel(
     }
 
 
+def _convolve(kernel: Tensor, x: Tensor, attributes: dict[str, Any], name: str = "") -> Function:
+    """Where the kernel is bound to span the channels, short lists stop before that axis, which is then not padded."""
+    kernel, x = operands(kernel, x)
+    weights, sample = kernel.node.shape, x.node.shape
+    if attributes["transpose"] or attributes["groups"] > 1 or INFERRED in (weights or ()):
+        rank = len(known_shape(kernel, "this convolution")) - 1 if sample is None else len(sample)
+        channels = max(sample[0], 1) if sample else 1
+        attributes = attributes | {
+            "strides": tuple(per_axis(attributes["strides"], rank - 1, [channels] * rank)),
+            "dilation": tuple(per_axis(attributes["dilation"], rank - 1, [1] * rank)),
+            "autoPadding": per_axis(attributes["autoPadding"], rank - 1, [False] * rank),
+        }
+    return primitive("Convolution", kernel, x, name=name, attributes=attributes)
+
+
 def _with_channel(x: Tensor, rank: int) -> Function:
     """Adds an axis of size 1 before the last `rank` axes."""
     place = Axis.static(-rank - 1)
@@ -53,6 +69,8 @@ def _with_channel(x: Tensor, rank: int) -> Function:
 def _channel_attributes(attributes: dict[str, Any], rank: int) -> dict[str, Any]:
     """For `rank` axes with a channel axis added, which neither pads nor strides."""
     padding, strides = attributes["autoPadding"], attributes["strides"]
+    if attributes["transpose"]:
+        padding, strides = (per_axis(each, rank, [each[0]] * max(rank, len(each))) for each in (padding, strides))
     return attributes | {
         "autoPadding": [False, *padding] if len(padding) == rank else padding,
         "strides": (1, *strides) if len(strides) == rank else strides,
@@ -81,7 +99,7 @@ def _convolve_sequence(
         attributes = _channel_attributes(attributes, rank + 1)
     unpacking = {"sequenceUnpackPaddingValue": 0.0, "sequenceUnpackSuppressMaskOutput": True}
     images = swapaxes(primitive("UnpackSequence", x, attributes=unpacking), 0, 1)
-    result = swapaxes(primitive("Convolution", kernel, images, attributes=attributes), 0, 1)
+    result = swapaxes(_convolve(kernel, images, attributes), 0, 1)
     lengths = primitive("ConvolutionSequenceShape", kernel, x, attributes=attributes | {"sequential": True})
     return to_sequence(result, stop_gradient(lengths), "ConvOverSequenceAxisPrefix", name)
 
@@ -114,7 +132,7 @@ def convolution(
         return _convolve_sequence(kernel, x, attributes, bool(reduction_rank), name)
     if not reduction_rank:
         return _convolve_without_channels(kernel, x, attributes, name)
-    return primitive("Convolution", kernel, x, name=name, attributes=attributes)
+    return _convolve(kernel, x, attributes, name)
 
 
 def convolution_transpose(
@@ -136,7 +154,7 @@ def convolution_transpose(
     attributes |= {"transpose": True, "outputShape": (0,) if output_shape is None else as_ints(output_shape)}
     if not reduction_rank:
         return _convolve_without_channels(convolution_map, operand, attributes, name)
-    return primitive("Convolution", convolution_map, operand, name=name, attributes=attributes)
+    return _convolve(convolution_map, operand, attributes, name)
 
 
 def pooling(
