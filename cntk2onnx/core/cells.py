@@ -69,8 +69,8 @@ class CellStepper:
             self._equations.op_type,
             [
                 block.scanned[0],
-                weights["W"],
-                weights["R"],
+                op.local(weights["W"]),
+                op.local(weights["R"]),
                 weights["B"],
                 None,
                 *states,

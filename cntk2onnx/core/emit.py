@@ -30,6 +30,7 @@ from cntk2onnx.errors import GraphError
 Emitted: TypeAlias = str | Node | tuple[str, ...]
 """The name of an ONNX value, a node to emit in its place, or the names of several results."""
 Argument: TypeAlias = str | Node | None
+Branch: TypeAlias = Callable[["Emitter"], Sequence[Node]]
 
 
 @dataclass
@@ -162,9 +163,23 @@ class Emitter:
         self.bind(node, name)
         return node
 
+    def local(self, weight: Node) -> Node:
+        """`weight` as a constant of this subgraph, once ONNX Runtime has folded the Reshape.
+
+        It packs weights for its matrix kernels ahead of time, but finds them only one graph further out.
+        """
+        return self.wrap(self.Reshape(weight, self.vector(weight.shape)), weight.dtype, weight.shape)
+
     def subgraph(self) -> Emitter:
         """An emitter that sees what this one has emitted so far. Anything else is computed inside the subgraph."""
         return Emitter(self.shared, self)
+
+    def choose(self, condition: Node, then: Branch, otherwise: Branch) -> tuple[str, ...]:
+        """An If. Each function is given the emitter of its branch and returns the results."""
+        self.name(condition)
+        inner = self.subgraph(), self.subgraph()
+        graphs = [op.finish(branch(op)) for op, branch in zip(inner, (then, otherwise), strict=True)]
+        return self.node("If", [condition], len(graphs[0].outputs), then_branch=graphs[0], else_branch=graphs[1])
 
     def argument(self, kind: onnx.TypeProto) -> str:
         name = self.shared.fresh("argument")

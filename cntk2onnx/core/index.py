@@ -73,7 +73,20 @@ class ScatterAlong(Primitive):
         return (take_along(g, indices, self.axis),)
 
     def emit(self, op: Emitter, y: Node, values: Node, indices: Node, length: Node) -> Emitted:
-        return op.ScatterElements(full(y.shape, 0, y.dtype), indices, values, axis=self.axis, reduction="add")
+        return ScatterInto(self.axis)(full(y.shape, 0, y.dtype), values, indices)
+
+
+@dataclass(frozen=True)
+class ScatterInto(Primitive):
+    """`ScatterAlong`, added to a base. It is made after differentiation, so it has no gradient."""
+
+    axis: int
+
+    def infer(self, base: Node, values: Node, indices: Node) -> Type:
+        return base.dtype, base.shape
+
+    def emit(self, op: Emitter, y: Node, base: Node, values: Node, indices: Node) -> Emitted:
+        return op.ScatterElements(base, indices, values, axis=self.axis, reduction="add")
 
 
 def scatter_along(values: Node, indices: Node, length: Dim, axis: int = -1) -> Node:

@@ -10,6 +10,7 @@ from cntk2onnx.core.emit import Emitter
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.move import Broadcast, broadcast
 from cntk2onnx.core.node import Dim, Node, as_node, loop_body, rebuild
+from cntk2onnx.core.reduce import matmul
 from cntk2onnx.core.sequences import Spread
 
 
@@ -50,6 +51,8 @@ class ScanStepper:
         ]
         self.scanned = [x for x in framed if x not in self._spreads and x not in self._repeats]
         self.scanned = self.scanned or [broadcast(as_node(0), [loop.frames])]  # Scan counts steps by its inputs.
+        factors = dict.fromkeys(node.inputs[1] for node in self._body if node.primitive == matmul)
+        self._weights = [x for x in factors if x.rank == 2 and not x.in_loop and x not in framed]
         self.per_sequence = [x.inputs[0] for x in self._spreads]
         self.shared = [x for x in outside if not x.in_loop and x not in framed] + [x.inputs[0] for x in self._repeats]
 
@@ -59,6 +62,7 @@ class ScanStepper:
         bound = {x: step.tensor_argument(x.dtype, (rows, *x.shape[1:])) for x in (*self._loop.carries, *self.scanned)}
         bound |= dict(zip(self._spreads, block.per_sequence, strict=True))
         bound |= {x: broadcast(x.inputs[0], (rows, *x.shape[1:])) for x in self._repeats}
+        bound |= {x: step.local(x) for x in self._weights}
         bound[as_node(self._loop.frames)] = rows
         copies = rebuild(self._body, bound)
         results = [copies.get(x, x) for x in self._results]

@@ -1,0 +1,36 @@
+"""Work that need not be done for every frame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from cntk2onnx.core.loop import EveryStep, Loop
+from cntk2onnx.core.math import Cast, Elementwise
+from cntk2onnx.core.move import Reshape, reshape
+from cntk2onnx.core.node import Node, apply
+from cntk2onnx.core.sequences import Edge, Spread
+
+
+def spread_last(node: Node, sole: Callable[[Node], bool]) -> Node | None:
+    """Work on values that are the same for all frames of a sequence is done once for each sequence."""
+    spreads = [x for x in node.inputs if isinstance(x.primitive, Spread)]
+    if not spreads or node.shape[:1] != spreads[0].shape[:1]:
+        return None
+    source, *layout = spreads[0].inputs
+    if isinstance(node.primitive, Reshape):
+        return Spread()(reshape(source, (source.shape[0], *node.shape[1:])), *layout)
+    if not isinstance(node.primitive, Elementwise | Cast) or any(list(x.inputs[1:]) != layout for x in spreads):
+        return None
+    if any(x not in spreads and x.rank == node.rank and x.shape[0] != 1 for x in node.inputs):
+        return None
+    return Spread()(apply(node.primitive, [x.inputs[0] if x in spreads else x for x in node.inputs]), *layout)
+
+
+def final_state(node: Node, sole: Callable[[Node], bool]) -> Node | None:
+    """The frame at which a recurrence ends is its final state, so the other frames need not be kept."""
+    if not isinstance(node.primitive, Edge) or not isinstance(node.inputs[0].primitive, EveryStep):
+        return None
+    recur, inner = node.inputs[0].inputs
+    loop = Loop(recur)
+    ends_there = node.primitive.last != loop.reverse and node.inputs[1] is loop.lengths
+    return loop.final(loop.updates.index(inner)) if ends_there and inner in loop.updates else None
