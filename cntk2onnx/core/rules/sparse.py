@@ -45,7 +45,7 @@ def sparse_dot(node: Node, sole: Callable[[Node], bool]) -> Node | None:
 
 def sparse_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     """Adding a few cells, as the gradient of a label's score does, needs no pass over the others."""
-    for base, term in (node.inputs, node.inputs[::-1]) if node.primitive is add else ():
+    for base, term in (node.inputs, node.inputs[::-1]) if node.primitive is add and not node.in_loop else ():
         if isinstance(term.primitive, ScatterAlong) and base.shape == term.shape and sole(term):
             return ScatterInto(term.primitive.axis)(base, *term.inputs[:2])
     return None
