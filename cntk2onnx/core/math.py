@@ -138,7 +138,7 @@ relu = Elementwise(
     # A double Relu that ONNX Runtime finds before a Clip makes the model fail to load.
     lambda op, x: maximum(x, 0) if x.dtype == FLOAT64 else op.Relu(x),
     lambda x: np.maximum(x, 0),
-    lambda g, y, x: (g * cast(greater(y, 0), y.dtype),),
+    lambda g, y, x: (masked(g, greater(y, 0)),),
 )
 elu = Elementwise(
     lambda op, x: where(less(x, 0), exp(x) - 1, x) if x.dtype == FLOAT64 else op.Elu(x),
