@@ -6,7 +6,7 @@ import enum
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cntk2onnx
@@ -179,13 +179,17 @@ class Function(Operators, Runnable):
     def placeholders(self) -> tuple[Variable, ...]:
         return tuple(x for x in self.inputs if x.is_placeholder)
 
+    def _inputs_as_stored(self) -> Iterable[Variable]:
+        """CNTK lists stored values with the weight of a product before its operand, unlike `inputs`."""
+        return map(Variable.of, search.leaves(self.node, python_order=False)) if self._composite else self.inputs
+
     @property
     def parameters(self) -> tuple[Parameter, ...]:
-        return tuple(x for x in self.inputs if isinstance(x, Parameter))
+        return tuple(x for x in self._inputs_as_stored() if isinstance(x, Parameter))
 
     @property
     def constants(self) -> tuple[Constant, ...]:
-        return tuple(x for x in self.inputs if isinstance(x, Constant))
+        return tuple(x for x in self._inputs_as_stored() if isinstance(x, Constant))
 
     def find_all_with_name(self, name: str, depth: int = 0) -> list[Any]:
         """The ops and leaves of this name, down to `depth` levels of blocks, or all levels for -1."""

@@ -31,6 +31,13 @@ def test_names_inside_blocks_need_a_depth(model):
         model.find_by_name("W")
 
 
+def test_parts_are_listed_in_cntks_order():
+    first, second = (C.parameter((2, 2), name=name) for name in ("first", "second"))
+    result = C.input_variable(2, name="x") @ first @ second
+    assert [x.name for x in result.inputs] == ["x", "first", "second"]
+    assert result.parameters == (second, first)
+
+
 def test_an_output_inside_a_block_can_be_evaluated(model):
     assert_allclose(model.eval(DATA, model.first.active.inputs[0]), [[2, -4]])
 
@@ -97,7 +104,7 @@ def test_the_guide_runs_and_its_edits_do_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples("editing.md")
 
-    w1, b1, w2 = (p.value for p in C.load_model("digits.model").parameters)
+    w2, w1, b1 = (p.value for p in C.load_model("digits.model").parameters)
     pixels = np.random.default_rng(0).uniform(0, 255, (3, 64)).astype(np.float32)
 
     def softmax(z):
