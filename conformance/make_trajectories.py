@@ -1,11 +1,11 @@
-"""Trains three small networks and records every step into trajectories/. Run it with a Python that has CNTK 2.7."""
+"""Trains small networks and records every step into trajectories/. Run it with a Python that has CNTK 2.7."""
 
 from pathlib import Path
 
 import cntk as C
 import numpy as np
 
-from recipes.learners import EVERYWHERE, STEPS, VARIANTS, batches_of, trajectory
+from recipes.learners import EVERYWHERE, ON_SPARSE, STEPS, VARIANTS, batches_of, trajectory
 
 TRAJECTORIES = Path(__file__).parent / "trajectories"
 CLASSES = 3
@@ -28,6 +28,11 @@ def lstm():
     return x, C.layers.Dense(CLASSES)(C.layers.Recurrence(C.layers.LSTM(3))(x))
 
 
+def embedding():
+    x = C.input_variable(12, is_sparse=True, name="x")
+    return x, C.layers.Dense(CLASSES)(C.layers.Embedding(3)(x))
+
+
 def random_data(x):
     random = np.random.RandomState(0)
     data = {"step": np.repeat(np.arange(STEPS), random.randint(3, 8, STEPS))}
@@ -37,6 +42,8 @@ def random_data(x):
         data = {"step": np.repeat(data["step"], lengths), "sequence": np.repeat(within_step, lengths)}
     rows = len(data["step"])
     data["x"] = random.randn(rows, *x.shape).astype(np.float32)
+    if x.is_sparse:
+        data["x"] *= data["x"] > 1.2
     data["y"] = np.eye(CLASSES, dtype=np.float32)[data["x"].reshape(rows, -1)[:, :CLASSES].argmax(1)]
     return data
 
@@ -57,3 +64,4 @@ if __name__ == "__main__":
     record(dense, [*EVERYWHERE, *VARIANTS])
     record(convolutional, EVERYWHERE)
     record(lstm, EVERYWHERE)
+    record(embedding, ON_SPARSE)

@@ -53,10 +53,7 @@ class Learner:
                 "a momentum must lie between 0 and 1; for a time constant, see momentum_as_time_constant_schedule"
             )
         self.slots = {
-            x: [
-                _state(f"{x.name or x.uid}_{slot}", np.zeros(np.shape(x.value), x.dtype), x.dtype)
-                for slot in rule.slots
-            ]
+            x: [_state(f"{x.name or x.uid}_{slot}", np.zeros_like(x.value), x.dtype) for slot in rule.slots]
             for x in self.variables
         }
         self.progress = _state("progress", [0, 0, 0], np.int64)
@@ -110,7 +107,12 @@ class Learner:
         return len(self.rate.values), self.counts_sweeps, self.rate.by_sweep, self.rate.minibatch_size
 
     def update_nodes(
-        self, current: Callable[[Variable], Node], gradients: Mapping[Variable, Node], samples: Node, sweep_end: Node
+        self,
+        current: Callable[[Variable], Node],
+        gradients: Mapping[Variable, Node],
+        rows: Mapping[Variable, Node],
+        samples: Node,
+        sweep_end: Node,
     ) -> dict[Variable, Node]:
         """The next value of each parameter and each piece of state, from gradients that are sums over `samples`."""
         progress, count = current(self.progress), core.cast(samples, core.FLOAT64)
@@ -134,7 +136,7 @@ class Learner:
             if averages:
                 gradient = gradient / core.cast(count, gradient.dtype)
             gradient = self._regularization.before(gradient, value, summed)
-            change, remembered = self.rule.step(gradient, [current(slot) for slot in slots], pace)
+            change, remembered = self.rule.step(gradient, [current(slot) for slot in slots], pace, rows.get(parameter))
             updates[parameter] = self._regularization.after(value - change, rate, summed)
             updates.update(zip(slots, remembered, strict=True))
         return updates

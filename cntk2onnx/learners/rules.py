@@ -34,8 +34,8 @@ class Sgd:
     slots: ClassVar[tuple[str, ...]] = ()
     """What the rule remembers about each parameter."""
 
-    def step(self, gradient: Node, slots: Sequence[Node], pace: Pace) -> tuple[Node, Sequence[Node]]:
-        """What to subtract from the parameter, and the new slots."""
+    def step(self, gradient: Node, slots: Sequence[Node], pace: Pace, rows: Node | None) -> tuple[Node, Sequence[Node]]:
+        """What to subtract from the parameter, and the new slots. `rows` marks those of a sparse gradient."""
         return _scaled(gradient, pace.rate), ()
 
 
@@ -47,7 +47,11 @@ class MomentumSgd(Sgd):
     def _gain(self, pace: Pace) -> Node:
         return 1 - pace.momenta[0] if self.unit_gain else pace.active
 
-    def step(self, gradient: Node, slots: Sequence[Node], pace: Pace) -> tuple[Node, Sequence[Node]]:
+    def step(self, gradient: Node, slots: Sequence[Node], pace: Pace, rows: Node | None) -> tuple[Node, Sequence[Node]]:
+        if rows is not None:
+            # CNTK leaves the other rows alone, and here keeps the rate outside the average.
+            moved = _scaled(slots[0], pace.momenta[0]) + _scaled(gradient, self._gain(pace))
+            return core.masked(_scaled(moved, pace.rate), rows), [core.where(rows, moved, slots[0])]
         # The rate is inside the average, so a new rate takes effect gradually.
         velocity = _scaled(slots[0], pace.momenta[0]) + _scaled(gradient, self._gain(pace) * pace.rate)
         return _scaled(velocity, pace.active), [velocity]
@@ -63,7 +67,7 @@ class Adam(MomentumSgd):
         if not self.epsilon >= 0:
             raise Error(f"epsilon cannot be {self.epsilon}")
 
-    def step(self, gradient: Node, slots: Sequence[Node], pace: Pace) -> tuple[Node, Sequence[Node]]:
+    def step(self, gradient: Node, slots: Sequence[Node], pace: Pace, rows: Node | None) -> tuple[Node, Sequence[Node]]:
         momentum, decay = pace.momenta
         mean = _scaled(slots[0], momentum) + _scaled(gradient, self._gain(pace))
         rate = pace.rate * core.guarded_reciprocal(1 - core.guarded_power(momentum, pace.number))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from cntk2onnx import core
@@ -63,8 +64,9 @@ class Step(Request):
                 value = boundary.carry_over(x.uid, x.name, x.value).leaves["values"]
                 boundary.sinks.append(Sink("state", x.uid, x.name, None, value))
         following = {sink.id: sink for sink in boundary.sinks if sink.role == "state"}
+        rows = _rows_read(translation)
         for learner in self.learners:
-            updates = learner.update_nodes(lambda x: following[x.uid].value, gradients, samples, sweep_end)
+            updates = learner.update_nodes(lambda x: following[x.uid].value, gradients, rows, samples, sweep_end)
             for x, value in updates.items():
                 following[x.uid].value = translation.context.assigned[x.uid] = value
 
@@ -80,6 +82,21 @@ class Test(Request):
         sinks[0] = _average("metric_average", sinks[0], _sample_count(translation, self.outputs[0]))
         complete(translation)
         return translation
+
+
+def _rows_read(translation: Translation) -> dict[Variable, Node]:
+    """For each table that only multiplies sparse inputs, so that CNTK's gradient is sparse, the rows that they read."""
+    sparse = {source.id: source for source in translation.boundary.sources if source.encoding == "sparse"}
+    reads: defaultdict[Variable, list[Node]] = defaultdict(list)
+    dense: set[Variable] = set()
+    for step in translation.steps.values():
+        source = sparse.get(step.inputs[-1].uid) if step.op == "Times" else None
+        if source is None or (table := step.inputs[0]).value is None or table.value.shape[:1] != source.shape:
+            dense.update(step.inputs)
+            continue
+        counts = core.scatter_add(core.absolute(source.leaves["values"]), source.leaves["indices"], source.shape[0])
+        reads[table].append(core.reshape(counts, source.shape + (1,) * (table.value.ndim - 1)))
+    return {table: core.greater(core.total(counts), 0) for table, counts in reads.items() if table not in dense}
 
 
 def _average(name: str, criterion: Sink, samples: Node) -> Sink:

@@ -171,7 +171,7 @@ def _checked(what: str, value: Any, level: Level, shape: tuple[int, ...], dtype:
     """Python numbers have no precision, so they take the declared one. Arrays do only with `convert`."""
     if value is None:
         raise GraphError(f"{what} nothing")
-    if level == Level.FRAME and not (np.iterable(value) and len(value)):
+    if level == Level.FRAME and not (np.iterable(value) and len(value := list(value))):
         raise GraphError(f"{what} no sequences, but the variable has a sequence axis")
     parts = []
     for part in value if level == Level.FRAME else [value]:

@@ -1,5 +1,7 @@
 """The learners whose trajectories are recorded. `C` is CNTK when recording, and cntk2onnx in the tests."""
 
+from scipy.sparse import csr_matrix
+
 STEPS = 20
 SWEEP = 6
 
@@ -43,6 +45,9 @@ VARIANTS = {
     "reset-per-sample": lambda C, p: C.sgd(p, 0.2),
 }
 
+ON_SPARSE = ("sgd", "momentum", "by-sweep")
+"""CNTK has no Adam for sparse gradients on the CPU."""
+
 RESETS = {
     "reset": lambda C: C.learning_parameter_schedule([0.3, 0.05], epoch_size=20),
     "reset-per-sample": lambda C: C.learning_parameter_schedule_per_sample([0.03, 0.01]),
@@ -58,7 +63,7 @@ def trajectory(C, model, name, batches):
     for step, batch in enumerate(batches):
         if step == 8 and name in RESETS:
             trainer.parameter_learners[0].reset_learning_rate(RESETS[name](C))
-        arguments = {x: batch[x.name] for x in loss.arguments}
+        arguments = {x: csr_matrix(batch[x.name]) if x.is_sparse else batch[x.name] for x in loss.arguments}
         updated = trainer.train_minibatch(arguments, is_sweep_end=(step + 1) % SWEEP == 0)
         report = [
             trainer.previous_minibatch_loss_average,

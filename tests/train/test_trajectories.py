@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import cntk2onnx as C
-from recipes.learners import EVERYWHERE, VARIANTS, batches_of, trajectory
+from recipes.learners import EVERYWHERE, ON_SPARSE, VARIANTS, batches_of, trajectory
 
 TRAJECTORIES = Path(__file__).parents[2] / "conformance/trajectories"
 RUNS = [(network, learner) for network in ("dense", "convolutional", "lstm") for learner in EVERYWHERE]
+RUNS += [("dense", learner) for learner in VARIANTS] + [("embedding", learner) for learner in ON_SPARSE]
 
 
-@pytest.mark.parametrize(("network", "learner"), RUNS + [("dense", learner) for learner in VARIANTS])
+@pytest.mark.parametrize(("network", "learner"), RUNS)
 def test_follows_cntk(network, learner):
     with np.load(TRAJECTORIES / f"{network}.npz") as file:
         recording = dict(file)

@@ -1,0 +1,221 @@
+import json
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cntk2onnx as C
+from tests.doc_examples import run_examples
+
+
+def network(width=4):
+    """Dropout draws from a seed that differs each time this is called."""
+    x, y = C.input_variable(3, name="x"), C.input_variable(2, name="y")
+    w, v = (
+        C.parameter((3, width), C.normal(1, seed=1), name="w"),
+        C.parameter((width, 2), C.normal(1, seed=2), name="v"),
+    )
+    scale, bias = C.parameter(width, 1, name="scale"), C.parameter(width, 0, name="bias")
+    running = C.constant(0, width, name="mean"), C.constant(0, width, name="variance")
+    hidden = C.batch_normalization(
+        C.times(x, w), scale, bias, *running, False, running_count=C.constant(0, name="count")
+    )
+    z = C.times(C.dropout(C.tanh(hidden), 0.3), v, name="z")
+    return C.combine([z, C.cross_entropy_with_softmax(z, y), C.classification_error(z, y)])
+
+
+def trainer_of(model, learner=lambda p: C.adam(p, [0.05, 0.01], 0.9, epoch_size=25)):
+    z, *criteria = model.outputs
+    return C.Trainer(z.owner, tuple(criteria), learner(model.parameters))
+
+
+def batch(step):
+    x = np.random.default_rng(step).normal(size=(5, 3)).astype(np.float32)
+    return {"x": x, "y": np.eye(2, dtype=np.float32)[(x[:, 0] > 0).astype(int)]}
+
+
+def train(trainer, steps):
+    for step in steps:
+        trainer.train_minibatch(batch(step))
+    return trainer
+
+
+def values(model):
+    return {x.name: x.value for x in (*model.parameters, *model.constants) if x.name}
+
+
+def quadratic(learner=lambda p: C.sgd(p, 0.25)):
+    """The loss is (w - x)^2 / 2, so a step at the rate r moves w a share r of the way to the mean of x."""
+    x, w = C.input_variable((), name="x"), C.parameter((), 0, name="w")
+    return C.Trainer(None, C.square(w - x) / 2, learner([w])), w
+
+
+@pytest.mark.parametrize("source", ["built", "loaded", "same"])
+def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, source):
+    model = network()
+    model.save(tmp_path / "start.model")
+    trainer = train(trainer_of(model), range(3))
+    trainer.parameter_learners[0].reset_learning_rate(C.learning_parameter_schedule([0.03, 0.02, 0.1], epoch_size=10))
+    trainer.save_checkpoint(tmp_path / "checkpoint", {"step": np.int64(3)})
+    train(trainer, range(3, 8))
+    expected = values(model), trainer.previous_minibatch_loss_average
+
+    if source != "same":
+        model = network() if source == "built" else C.load_model(tmp_path / "start.model")
+        trainer = trainer_of(model, lambda p: C.adam(p[::-1], 0.7, 0.9))
+    assert trainer.restore_from_checkpoint(tmp_path / "checkpoint") == {"step": 3}
+    train(trainer, range(3, 8))
+    np.testing.assert_equal((values(model), trainer.previous_minibatch_loss_average), expected)
+    assert trainer.total_number_of_samples_seen == 40
+
+
+def test_each_step_draws_a_new_mask():
+    trainer = trainer_of(network(), lambda p: C.sgd(p, 0))
+    assert len({train(trainer, [0]).previous_minibatch_loss_average for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (lambda: trainer_of(network(5)), r"float32 \(4, 2\) for 'v', which is float32 \(5, 2\)"),
+        (lambda: trainer_of(network(), lambda p: C.sgd(p, 0.1)), "only the file has 'learner 0: mean"),
+        (lambda: quadratic()[0], "parameters and constants"),
+    ],
+)
+def test_a_checkpoint_of_something_else_changes_nothing(tmp_path, other, cause):
+    train(trainer_of(network()), [0]).save_checkpoint(tmp_path / "checkpoint")
+    trainer = other()
+    before = values(trainer.loss_function)
+    with pytest.raises(C.GraphError, match=cause):
+        trainer.restore_from_checkpoint(tmp_path / "checkpoint")
+    np.testing.assert_equal(values(trainer.loss_function), before)
+
+
+def test_files_that_are_no_checkpoints_are_refused(tmp_path):
+    trainer, path = quadratic()[0], tmp_path / "checkpoint.npz"
+    trainer.save_checkpoint(path)
+    whole = path.read_bytes()
+    for content in (b"", whole[:-30], pickle.dumps({})):
+        path.write_bytes(content)
+        with pytest.raises(C.FormatError, match="damaged, or is not a checkpoint"):
+            trainer.restore_from_checkpoint(path)
+    header = json.dumps({"format": "cntk2onnx checkpoint", "version": 2}).encode()
+    np.savez(path, header=np.frombuffer(header, np.uint8))
+    with pytest.raises(C.FormatError, match="version 2"):
+        trainer.restore_from_checkpoint(path)
+
+
+def test_a_failed_save_keeps_the_old_checkpoint(tmp_path):
+    trainer, path = quadratic()[0], tmp_path / "checkpoint"
+    trainer.save_checkpoint(path, {"epoch": 1})
+    with pytest.raises(C.Error, match="JSON"):
+        trainer.save_checkpoint(path, {"epoch": object()})
+    assert trainer.restore_from_checkpoint(path) == {"epoch": 1}
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_eval_save_and_convert_see_the_tuned_values(tmp_path):
+    model = network()
+    z, x, before = model.outputs[0].owner, batch(9)["x"], values(model)
+    z.eval(x)
+    train(trainer_of(model, lambda p: C.sgd([each for each in p if each.name != "w"], 0.1)), range(3))
+    now = values(model)
+    assert [name for name in now if np.array_equal(now[name], before[name])] == ["w"]
+
+    normalized = (x @ now["w"] - now["mean"]) / np.sqrt(now["variance"] + 1e-5)
+    expected = np.tanh(normalized * now["scale"] + now["bias"]) @ now["v"]
+    z.save(tmp_path / "tuned.model")
+    for result in (
+        z.eval(x),
+        C.load_model(tmp_path / "tuned.model").eval(x),
+        C.Session(C.convert(z)).run({"x": x})["z"],
+    ):
+        np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_a_step_sees_a_value_that_was_set_and_returns_outputs_from_before_it():
+    trainer, w = quadratic()
+    trainer.train_minibatch(np.float32([4, 12]))
+    assert (w.value, trainer.previous_minibatch_loss_average, trainer.previous_minibatch_sample_count) == (2, 40, 2)
+    w.value = 4
+    updated, outputs = trainer.train_minibatch(np.float32([8]), outputs=[trainer.loss_function.output])
+    assert (updated, outputs[trainer.loss_function].tolist(), w.value) == (True, [8], 5)
+
+
+def test_bad_or_empty_data_changes_nothing():
+    trainer, w = quadratic()
+    with pytest.raises(ValueError, match="'x'"):
+        trainer.train_minibatch(np.ones((2, 3), np.float32))
+    assert not trainer.train_minibatch({})
+    assert (w.value, trainer.total_number_of_samples_seen) == (0, 0)
+
+
+def test_a_loss_without_dynamic_axes_counts_the_frames_under_it():
+    x, w = C.sequence.input_variable(1, np.float64), C.parameter(1, 0, np.float64)
+    trainer = C.Trainer(None, C.reduce_sum(w * x, C.Axis.all_axes()), C.sgd([w], 1))
+    trainer.train_minibatch([np.array([[1.0], [2.0]]), np.array([[6.0]])])
+    assert (trainer.previous_minibatch_sample_count, w.value.tolist()) == (3, [-3])
+
+
+@settings(max_examples=10)
+@given(st.lists(st.tuples(st.integers(1, 3), st.floats(0.1, 0.9)), min_size=1, max_size=3), st.integers(1, 4))
+def test_the_graph_follows_the_schedule(pairs, epoch_size):
+    trainer, w = quadratic(lambda p: C.sgd(p, pairs, epoch_size=epoch_size))
+    rates = [rate for epochs, rate in pairs for _ in range(epochs * epoch_size)]
+    for rate in [*rates, rates[-1]]:
+        assert trainer.parameter_learners[0].learning_rate() == rate
+        w.value = 0
+        trainer.train_minibatch(np.float32([1]))
+        assert w.value == pytest.approx(rate)
+
+
+def test_the_exported_step_goes_on_like_the_trainer():
+    model = network()
+    trainer = train(trainer_of(model), range(2))
+    exported = trainer.export_step()
+    onnx.checker.check_model(exported, full_check=True)
+    step = C.Session(exported)
+    for number in range(2, 8):
+        report = step.run(batch(number))
+        assert report["loss_average"] == pytest.approx(train(trainer, [number]).previous_minibatch_loss_average)
+    for name in ("w", "v", "mean"):
+        np.testing.assert_allclose(step.save_state()[name], values(model)[name], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda w: C.sgd([], 0.1), "at least one parameter"),
+        (lambda w: C.sgd([w, w], 0.1), "must not repeat"),
+        (lambda w: C.sgd([C.constant(1)], 0.1), "only parameters"),
+        (lambda w: C.sgd([C.parameter(1, dtype=np.float16)], 0.1), "float16"),
+        (lambda w: C.sgd([w], -0.1), "not negative"),
+        (lambda w: C.sgd([w], []), "a schedule is"),
+        (lambda w: C.sgd([w], 0.1, gaussian_noise_injection_std_dev=0.1), "noise injection"),
+        (lambda w: C.momentum_sgd([w], 0.1, 700), "time constant"),
+        (lambda w: C.Trainer(None, w * w, [C.sgd([w], 0.1), C.sgd([w], 0.1)]), "2 learners"),
+        (lambda w: C.Trainer(None, w * w, C.sgd([C.parameter(1)], 0.1)), "not part of the model"),
+        (lambda w: C.Trainer(None, w * w, C.sgd([w], 0.1)).test_minibatch({}), "no metric"),
+    ],
+)
+def test_refusals(make, cause):
+    with pytest.raises(C.Error, match=cause):
+        make(C.parameter(1))
+
+
+def test_the_names_are_also_in_cntks_modules():
+    assert (C.learners.adam, C.train.Trainer, C.train.trainer.Trainer) == (C.adam, C.Trainer, C.Trainer)
+
+
+def test_the_manual_learns_with_sampled_softmax(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("training.md")
+    assert names["error_before"] > 0.8
+    assert names["error_after"] < 0.1
+    logits = C.Session("tuned.onnx").run({"words": [np.array([0, 7, 14])]})["logits"]
+    assert logits[0].argmax(1).tolist() == [7, 14, 21]
+    assert names["report"]["metric_average"] < 0.1
+    assert 0 < abs(names["tuned_table"] - names["table"].value).max() < 0.2

@@ -1,0 +1,10 @@
+import pytest
+
+from cntk2onnx.ops import user
+
+
+@pytest.fixture(autouse=True)
+def forget_registrations():
+    yield
+    user.equivalents.clear()
+    user.deserializers.clear()
