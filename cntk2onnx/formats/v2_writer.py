@@ -26,6 +26,12 @@ _USER_FUNCTION_VERSION = Size(0)
 _VERSION_WITHOUT_RUN_COUNT = Size(3)
 """Makes CNTK add the run count to a batch normalization that has only five inputs."""
 
+_REQUIRED_ATTRIBUTES: dict[str, dict[str, Any]] = {
+    **{op: {"rngSeed": 0, "rngOffset": 0} for op in schema.RANDOM_OPS},
+    "Convolution": {"maxTempMemSizeInSamples": 0},
+}
+"""What CNTK cannot run an op without, although a graph from a legacy file may lack it."""
+
 _KIND_NUMBERS = {kind: Size(number) for number, kind in schema.LEAF_KINDS.items()}
 
 
@@ -172,8 +178,8 @@ def _variable(variable: Variable, uid: str) -> dict[str, Any]:
 def _attributes(function: Function) -> dict[str, Any]:
     if function.op == "Block":
         return function.attributes
-    random_state = {"rngSeed": 0, "rngOffset": 0} if function.op in schema.RANDOM_OPS else {}
-    return {key: _attribute(function.op, key, value) for key, value in (random_state | function.attributes).items()}
+    attributes = _REQUIRED_ATTRIBUTES.get(function.op, {}) | function.attributes
+    return {key: _attribute(function.op, key, value) for key, value in attributes.items()}
 
 
 def _attribute(op: str, key: str, value: Any) -> Any:

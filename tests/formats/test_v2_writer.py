@@ -129,3 +129,10 @@ def test_failure_leaves_the_old_file(path, root, error, message):
     with pytest.raises(error, match=message):
         write_model(root, path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
+
+
+def test_a_legacy_convolution_gets_the_memory_limit_that_cntk_needs_to_run_it(path):
+    root = build_graph(files.model([files.function("f", files.PAD, ["x"])]))
+    root.op = "Convolution"
+    write_model(root, path)
+    assert read_model(path).attributes == {"maxTempMemSizeInSamples": 0}
