@@ -150,7 +150,8 @@ def _lines(result: Result) -> Iterable[str]:
 
     yield f"{printable(result.name)}: {result.verdict}"
     cells = [("kind", "name", "max abs", "max rel", "verdict", "")]
-    for row in [*result.outputs_and_gradients, *filter(None, [result.divergence])]:
+    shown = [*result.outputs_and_gradients, *filter(None, [result.divergence])]
+    for row in shown if result.outputs_and_gradients else result.nodes:
         errors = ("-", "-") if row.skipped else (f"{row.absolute:.2e}", f"{row.relative:.2e}")
         cells.append((row.kind, row.label, *errors, row.verdict, details(row)))
     if len(cells) > 1:

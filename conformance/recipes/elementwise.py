@@ -107,6 +107,11 @@ def sqrt_at_and_below_zero(kit):
 
 
 @case(batches=ONE_BATCH)
+def relu_stops_an_infinite_gradient(kit):
+    return C.sqrt(C.relu(kit.batch(3, cycling(-1, 0, 4))))
+
+
+@case(batches=ONE_BATCH)
 def division_by_zero(kit):
     x, y = kit.batch(4, cycling(0, 2, 0, -4)), kit.batch(4, cycling(3, 1, 0, 0))
     return joined(C.reciprocal(x), y / x)

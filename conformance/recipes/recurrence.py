@@ -6,7 +6,7 @@ import cntk as C
 import numpy as np
 from cntk import layers, sequence
 
-from recipes.kit import RAGGED_THEN_SINGLE, case, uniform
+from recipes.kit import RAGGED_THEN_SINGLE, case, cycling, uniform
 
 DIRECTIONS = {"forward": {"backward": False}, "backward": {"backward": True}}
 
@@ -167,6 +167,12 @@ def convolution_inside_the_loop(kit):
     x = kit.sequence((1, 3, 3))
     kernel = kit.parameter(1, 1, 3, 3)
     return loop(lambda h: [C.tanh(C.convolution(kernel, h + x, auto_padding=[False, True, True]))], [(1, 3, 3)])[0]
+
+
+@case()
+def frames_picked_after_the_loop(kit):
+    x, keep = kit.sequence(2), kit.sequence((), cycling(1, 0, 1, 1), gradient=False)
+    return sequence.gather(loop(lambda h: [C.tanh(affine(kit, x, h))], [2])[0], keep)
 
 
 @case()

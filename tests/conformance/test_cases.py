@@ -46,7 +46,7 @@ def test_values_and_gradients_are_cntks(folder, sequences):
     result = verify_case(folder, convert, Tolerance())
     assert not result.error
     assert [f"{row.kind} {row.label}: {details(row)}" for row in result.rows if row.verdict == "mismatch"] == []
-    assert result.verdict == "ok"
+    assert {row.id for row in result.rows if row.skipped} == {x.id for x in Case.read(folder).outputs if x.random}
 
 
 def test_every_op_is_in_a_case_or_has_a_reason_not_to_be():
