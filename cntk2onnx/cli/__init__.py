@@ -27,6 +27,7 @@ INTERRUPTED, PIPE_CLOSED, TERMINATED = 130, 141, 143
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stdout = sys.stdout or io.TextIOWrapper(io.BytesIO())  # It is None for a process started without one.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # Names come in any script, and terminals do not.

@@ -51,10 +51,11 @@ class _Chosen:
 
     def table(self, per_frame: Node, width: Dim, padding: Node | int) -> Node:
         """[batch, width], with the values of the chosen frames first."""
-        lengths = self.layout.lengths
-        return core.where(
-            core.mask(lengths, width), core.unpack(core.take(per_frame, self.rows), lengths, width), padding
-        )
+        # Unpacking would pad integers, which has no CUDA kernel. The extra value keeps the source from being empty.
+        values = core.concat([core.take(per_frame, self.rows), core.constant([0], core.INT64)], 0)
+        real = core.mask(self.layout.lengths, width)
+        places = core.masked(core.unsqueeze(self.layout.starts, 1) + core.arange(width), real)
+        return core.where(real, core.take(values, places), padding)
 
 
 @cntk_op("LabelsToGraph", broadcasts=True)
@@ -130,7 +131,7 @@ def edit_distance_error(call: Call, first: Operand, second: Operand) -> Operand:
     edit_count, frames, length = (
         core.cast(core.as_node(n), first.dtype) for n in (total, layout.frames, target.layout.frames)
     )
-    return summed(edit_count * frames / length)
+    return summed(core.masked(edit_count * frames / length, core.greater(frames, 0)))
 
 
 def _counted(call: Call, tokens: Node, layout: SequenceLayout) -> Node:
