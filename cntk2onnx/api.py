@@ -17,7 +17,7 @@ from cntk2onnx.errors import Error, UnsupportedError
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.edit import combine
 from cntk2onnx.graph.model import Function
-from cntk2onnx.ops.user import ways_out
+from cntk2onnx.semantics.user import ways_out
 from cntk2onnx.translate.export import complete, emit, interface_of
 from cntk2onnx.translate.options import ALL_PARAMETERS, Options
 from cntk2onnx.translate.options import Selector as PlainSelector

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from cntk2onnx.building import ops
+from cntk2onnx import ops
 from cntk2onnx.building.axis import AxisLike, plain_axis
 from cntk2onnx.building.function import Function
-from cntk2onnx.building.ops.reductions import reduce_axis
 from cntk2onnx.building.primitives import Tensor, alike, binary, block, known_shape, on_same_axes, primitive
 from cntk2onnx.building.variables import Parameter, Stored, Variable
 from cntk2onnx.errors import GraphError
 from cntk2onnx.initializer import glorot_normal
+from cntk2onnx.ops.reductions import reduce_axis
 
 __all__ = [
     "binary_cross_entropy", "cosine_distance", "cosine_distance_with_negative_samples", "cross_entropy_with_softmax",

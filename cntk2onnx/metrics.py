@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cntk2onnx.building import ops
+from cntk2onnx import ops
 from cntk2onnx.building.axis import AxisLike, plain_axis
 from cntk2onnx.building.function import Function
-from cntk2onnx.building.ops.reductions import reduce_axis
 from cntk2onnx.building.primitives import Tensor, alike, block, on_same_axes, primitive
 from cntk2onnx.building.variables import Variable
 from cntk2onnx.errors import GraphError
+from cntk2onnx.ops.reductions import reduce_axis
 
 __all__ = ["classification_error", "edit_distance_error", "ndcg_at_1"]
 

@@ -5,8 +5,9 @@ import functools
 import numpy as np
 import onnx
 import onnxruntime
-from cntk2onnx_custom_ops import DOMAINS, function_protos
 from onnx import helper
+
+from cntk2onnx_custom_ops import DOMAINS, function_protos
 
 
 @functools.cache

@@ -22,8 +22,8 @@ from cntk2onnx.formats.v2_schema import RANDOM_OPS
 from cntk2onnx.formats.v2_writer import write_model
 from cntk2onnx.graph import edit, model
 from cntk2onnx.graph.edit import CloneMethod
-from cntk2onnx.ops.axis import Axis as PlainAxis
-from cntk2onnx.ops.user import deserializers
+from cntk2onnx.semantics.axis import Axis as PlainAxis
+from cntk2onnx.semantics.user import deserializers
 from cntk2onnx.translate.infer import forget_types, infer_types, is_bound, note_edit
 
 

@@ -9,7 +9,6 @@ from cntk2onnx import losses as losses
 from cntk2onnx import metrics as metrics
 from cntk2onnx import ops as ops
 from cntk2onnx import random as random
-from cntk2onnx import sequence as sequence
 from cntk2onnx.building import axis as axis
 from cntk2onnx.building import variables as variables
 from cntk2onnx.building.axis import Axis as Axis
@@ -17,7 +16,6 @@ from cntk2onnx.building.function import BlockFunction as BlockFunction
 from cntk2onnx.building.function import Function as Function
 from cntk2onnx.building.function import ModelFormat as ModelFormat
 from cntk2onnx.building.function import load_model as load_model
-from cntk2onnx.building.ops import *
 from cntk2onnx.building.value import Value as Value
 from cntk2onnx.building.variables import Constant as Constant
 from cntk2onnx.building.variables import FreeDimension as FreeDimension
@@ -29,3 +27,5 @@ from cntk2onnx.graph.edit import CloneMethod as CloneMethod
 from cntk2onnx.initializer import *
 from cntk2onnx.losses import *
 from cntk2onnx.metrics import *
+from cntk2onnx.ops import *
+from cntk2onnx.ops import sequence as sequence

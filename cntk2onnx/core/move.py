@@ -253,7 +253,7 @@ class Range(Primitive):
         return INT64, (as_dim(count),)
 
     def fold(self, count: Array) -> ArrayLike:
-        return np.arange(count)
+        return np.arange(int(count))
 
     def emit(self, op: Emitter, y: Node, count: Node) -> Emitted:
         return op.Range(as_node(0), count, as_node(1))

@@ -156,7 +156,7 @@ class MatMul(Primitive):
 
     def fold(self, a: Array, b: Array) -> ArrayLike:
         # BLAS sums in an order that depends on the machine; doubles keep that out of the exported bytes.
-        return np.matmul(a, b, dtype=np.float64)
+        return np.asarray(np.matmul(a, b, dtype=np.float64))
 
     def grad(self, g: Node, y: Node, a: Node, b: Node) -> Gradients:
         left, right = (as_matrix(a), as_matrix(g)) if b.rank == 2 else (a, g)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from cntk2onnx.errors import FormatError
 from cntk2onnx.formats import dictionary_schema as schema
 from cntk2onnx.formats.dictionary_schema import Single, Size, ValueType
-from cntk2onnx.ops.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.semantics.axis import BATCH_AXIS, Axis, AxisKind
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48

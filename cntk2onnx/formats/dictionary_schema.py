@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from cntk2onnx.ops.axis import AxisKind
+from cntk2onnx.semantics.axis import AxisKind
 
 MAX_MESSAGE_BYTES = 2**31 - 1
 LARGE_MAGIC = b"ktnc"

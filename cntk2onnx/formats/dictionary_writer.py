@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cntk2onnx.errors import UnsupportedError
 from cntk2onnx.formats import dictionary_schema as schema
 from cntk2onnx.formats.dictionary_schema import Single, Size, ValueType
-from cntk2onnx.ops.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.semantics.axis import BATCH_AXIS, Axis, AxisKind
 
 _VERSION = 2
 _MAX_DEPTH = 30  # Each level is up to three messages, and protobuf readers stop at 100.

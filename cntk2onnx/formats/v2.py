@@ -12,7 +12,7 @@ from cntk2onnx.formats import v2_schema as schema
 from cntk2onnx.formats.dictionary_schema import DTYPES, Single, Size
 from cntk2onnx.formats.v2_blocks import check_nesting
 from cntk2onnx.graph.model import Block, Function, Kind, Variable
-from cntk2onnx.ops.axis import Axis, AxisKind
+from cntk2onnx.semantics.axis import Axis, AxisKind
 
 _T = TypeVar("_T")
 

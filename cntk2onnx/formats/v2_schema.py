@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cntk2onnx.formats.dictionary_schema import Single, Size
 from cntk2onnx.graph.model import Kind
-from cntk2onnx.ops.axis import Axis
+from cntk2onnx.semantics.axis import Axis
 
 OP_NAMES = (
     "Negate", "Sigmoid", "Tanh", "ReLU", "Exp", "Log", "Sqrt", "Floor", "Abs", "Reciprocal", "Softmax", "Hardmax",

@@ -14,8 +14,8 @@ from cntk2onnx.formats.dictionary_schema import Size
 from cntk2onnx.formats.dictionary_writer import data_type_number, write_dictionary
 from cntk2onnx.graph.edit import same_level
 from cntk2onnx.graph.model import Block, Function, Kind, Variable
-from cntk2onnx.ops.axis import Axis, AxisKind
-from cntk2onnx.ops.user import state_of
+from cntk2onnx.semantics.axis import Axis, AxisKind
+from cntk2onnx.semantics.user import state_of
 from cntk2onnx_runtime.files import atomic_write
 
 # The versions that CNTK 2.7 gives its records.

@@ -1,11 +1,7 @@
-"""Where scripts import `Function`, `CloneMethod` and `load_model` from. It holds no ops."""
+"""The names of `cntk.ops.functions`."""
 
-from typing import Any
+from cntk2onnx.building.function import BlockFunction, Function, ModelFormat, load_model
+from cntk2onnx.graph.edit import CloneMethod
+from cntk2onnx.user import UserFunction
 
-import cntk2onnx
-
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return getattr(cntk2onnx, name)
+__all__ = ["BlockFunction", "CloneMethod", "Function", "ModelFormat", "UserFunction", "load_model"]

@@ -1,76 +1,110 @@
-"""Batch normalization."""
+"""Normalization and dropout."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 
-from cntk2onnx import core
-from cntk2onnx.core import Node
-from cntk2onnx.core.normalization import Standardize, moments, scale_channels
+import numpy as np
+
+from cntk2onnx.building.function import Function
+from cntk2onnx.building.primitives import Tensor, alike, block, primitive, random_state
+from cntk2onnx.building.variables import Constant, Variable
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.formats.dictionary_schema import Single
+from cntk2onnx.ops.elementwise import exp, log, sqrt, square
+from cntk2onnx.ops.reductions import reduce_mean
+from cntk2onnx.ops.shapes import reshape
+from cntk2onnx.ops.windows import convolution
+
+__all__ = [
+    "batch_normalization", "dropout", "image_scaler", "local_response_normalization", "mean_variance_normalization",
+    "per_dim_mean_variance_normalize",
+]  # fmt: skip
 
 
-@cntk_op("BatchNormalization", guess=lambda call, x, *_: x, assigns_in_training=(3, 4, 5))
-def batch_normalization(call: Call, x: Operand, scale: Operand, bias: Operand, *running: Operand) -> Operand:
-    """By the stored mean and variance. In training mode by the batch's, without padding, which update the stored."""
-    channels = core.size(scale.shape)
-    layout = _channel_shape(x, channels, spatial=call["spatial"])
-    if any(core.size(p.shape) != channels for p in (bias, *running[:2])):
-        raise GraphError("its scale, bias, mean and variance differ in size")
-    gamma, beta, mean, variance = (core.reshape(p.only_row(), layout) for p in (scale, bias, *running[:2]))
-    if not call.context.training:
-        factor = gamma / core.sqrt(variance + call["epsilon"])
-        shift = beta - mean * factor
-        is_image = x.rank > 2 and core.size(layout[2:]) == 1
-        return x.with_value(scale_channels(x.value, factor, shift) if is_image else x.value * factor + shift)
-    if x.value.in_loop:
-        raise GraphError("batch statistics are not defined inside a recurrence")
-
-    call.context.mixes_batch = True
-    value = x.all_rows()
-    axes = tuple(axis for axis, n in enumerate(layout) if n == 1)
-    statistics, spread = moments(value, axes)
-    batch = core.cast(core.as_node(value.shape[0]), x.dtype)
-    count = core.cast(core.as_node(core.size(value.shape[axis] for axis in axes)), x.dtype)
-    # Files from before the run count was stored are trained ones, so their statistics are not fresh.
-    seen = running[2].reshape(()).only_row() if len(running) > 2 else core.constant(1, x.dtype)
-
-    weight = _new_weight(call["normalizationTimeConstant"], batch, seen)
-    unbiased = spread * (count / core.maximum(count - 1, 1))
-    updates = [mean + weight * (statistics - mean), variance + weight * (unbiased - variance), seen + batch]
-    if call["normalizationTimeConstant"] == call["blendTimeConstant"] == math.inf:  # Frozen, once it has statistics.
-        updates[2] = core.where(core.equal(seen, 0), batch, seen)
-    for uid, stored, update in zip(call.input_ids[3:], running, updates, strict=False):
-        call.context.assigned[uid] = core.reshape(update, stored.shape)
-
-    if (constant := call["blendTimeConstant"]) <= 0:
-        return Operand.of(Standardize(axes, call["epsilon"])(value, gamma, beta), x.layout)
-    stored_share = core.masked(1 - batch / (batch + constant), core.greater(seen, 0))
-    kept = [core.stop_gradient(update) for update in updates[:2]]
-    centre = statistics + stored_share * (kept[0] - statistics)
-    inverse = 1 / core.sqrt(spread + call["epsilon"])
-    inverse = inverse + stored_share * (1 / core.sqrt(kept[1] + call["epsilon"]) - inverse)
-    return Operand.of((value - centre) * (gamma * inverse) + beta, x.layout)
+def batch_normalization(
+    operand: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_inv_std: Tensor,
+    spatial: bool,
+    normalization_time_constant: float = 5000,
+    blend_time_constant: float = 0,
+    epsilon: float = 0.00001,
+    use_cudnn_engine: bool = False,
+    disable_regularization: bool = False,
+    name: str = "",
+    running_count: Tensor | None = None,
+) -> Function:
+    """Normalises each channel, or each cell unless `spatial`. Despite its name, `running_inv_std` is a variance."""
+    attributes = {
+        "spatial": bool(spatial),
+        "normalizationTimeConstant": float(normalization_time_constant),
+        "blendTimeConstant": float(blend_time_constant),
+        "epsilon": float(epsilon),
+        "useCuDNNEngine": use_cudnn_engine,
+        "disableRegularization": disable_regularization,
+    }
+    inputs = operand, scale, bias, running_mean, running_inv_std, 0 if running_count is None else running_count
+    return primitive("BatchNormalization", *inputs, name=name, attributes=attributes)
 
 
-def _channel_shape(x: Operand, channels: core.Dim, *, spatial: bool) -> core.Shape:
-    """The shape in which a value for each channel broadcasts against `x.value`."""
-    if spatial and x.rank and core.may_equal(x.shape[0], channels):
-        return (1, channels) + (1,) * (x.rank - 1)
-    if not core.may_equal(core.size(x.shape), channels):
-        raise GraphError(f"{channels} scales do not fit the shape {core.describe(x.shape)}")
-    return (1, *x.shape)
+def local_response_normalization(
+    operand: Tensor, depth_radius: int, bias: float, alpha: float, beta: float, name: str = ""
+) -> Function:
+    """Divides by (bias + alpha * the mean square of the neighbouring channels) ** beta."""
+    width = 2 * depth_radius + 1
+
+    def inside(x: Variable) -> Function:
+        kernel = Constant(alpha / width, (1, width, 1, 1), x.node.dtype)
+        energy = reshape(convolution(kernel, reshape(square(x), (1, -1), 0, 1)), -1, 0, 2)
+        return x / exp(beta * log(bias + energy))
+
+    attributes = {"depthRadius": depth_radius, "bias": float(bias), "alpha": float(alpha), "beta": float(beta)}
+    return block("LocalResponseNormalization", inside, operand, name=name, attributes=attributes)
 
 
-def _new_weight(time_constant: float, batch: Node, seen: Node) -> Node:
-    """The batch's share in the running statistics. A negative time constant asks for their plain average."""
-    if time_constant < 0:
-        return batch / (batch + seen)
-    if time_constant == 0:
-        return core.constant(1, batch.dtype)
-    # In float32, 1 - exp(-x) would lose most of its digits to a long time constant.
-    decayed = 1 - core.exp(core.cast(batch, core.FLOAT64) / -time_constant)
-    return core.where(core.equal(seen, 0), 1, core.cast(decayed, batch.dtype))
+def mean_variance_normalization(
+    operand: Tensor,
+    epsilon: float = 0.00001,
+    use_stats_across_channels: bool = False,
+    do_variance_scaling: bool = True,
+    name: str = "",
+) -> Function:
+    """Centres each channel of an image, or the whole image, and divides by its deviation plus epsilon."""
+    if epsilon < 0:
+        raise GraphError(f"MeanVarianceNormalization: epsilon cannot be negative, but is {epsilon}")
+    (x,) = alike(operand)
+    rank = 3 if x.node.shape is None else len(x.node.shape)
+    axes = list(range(-1, -rank - 1 if use_stats_across_channels or rank < 2 else -rank, -1))
+
+    def inside(a: Variable) -> Function:
+        centred = a - reduce_mean(a, axes)
+        return centred / (sqrt(reduce_mean(square(centred), axes)) + epsilon) if do_variance_scaling else centred
+
+    attributes = {
+        "epsilon": float(epsilon),
+        "useStatsAcrossChannels": bool(use_stats_across_channels),
+        "doVarianceScaling": bool(do_variance_scaling),
+    }
+    return block("MeanVarianceNormalization", inside, x, name=name, attributes=attributes)
+
+
+def per_dim_mean_variance_normalize(operand: Tensor, mean: Tensor, inv_stddev: Tensor, name: str = "") -> Function:
+    """(operand - mean) * inv_stddev."""
+    return block("PerDimMeanVarianceNormalize", lambda x, m, s: (x - m) * s, operand, mean, inv_stddev, name=name)
+
+
+def image_scaler(x: Tensor, scalar: float, biases: Sequence[float], name: str = "") -> Function:
+    """Multiplies an image by a number and adds a bias for each channel."""
+    attributes = {"Scaler": Single(scalar), "Biases": [Single(bias) for bias in biases]}
+    offsets = np.array(biases, np.float32).reshape(-1, 1, 1)
+    return block("ImageScaler", lambda a: a * scalar + offsets, x, name=name, attributes=attributes)
+
+
+def dropout(x: Tensor, dropout_rate: float = 0.0, seed: int | None = None, name: str = "") -> Function:
+    """In training, zeroes values at this rate and scales up the rest. Otherwise the identity."""
+    if not 0 <= dropout_rate < 1:
+        raise GraphError(f"Dropout: the rate must be at least 0 and less than 1, not {dropout_rate}")
+    return primitive("Dropout", x, name=name, attributes={"dropoutRate": float(dropout_rate), **random_state(seed)})

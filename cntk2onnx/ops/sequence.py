@@ -1,136 +1,176 @@
-"""Ops that change the sequence axis: selecting frames, unpacking, and broadcasting along a sequence."""
+"""Ops along the sequence axis, under the names of `cntk.sequence`."""
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
+from numpy.typing import DTypeLike
 
-from cntk2onnx import core
-from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.axis import AxisKind
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.operand import Level, Operand, align
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.building.axis import Axis
+from cntk2onnx.building.function import Function
+from cntk2onnx.building.primitives import Tensor, alike, block, operands, primitive
+from cntk2onnx.building.variables import ShapeLike, Variable
+from cntk2onnx.ops.elementwise import exp
+from cntk2onnx.ops.reductions import reduce_axis
+from cntk2onnx.ops.structure import alias, as_composite, reconcile_dynamic_axes
 
+__all__ = [
+    "broadcast_as", "delay", "first", "future_value", "gather", "input", "input_variable", "is_first", "is_last",
+    "last", "past_value", "reduce_max", "reduce_sum", "scatter", "slice", "softmax", "unpack", "where",
+]  # fmt: skip
 
-def new_axis(call: Call, source: str) -> str | None:
-    """The sequence axis that the op makes. None if it picks one frame of each sequence, which drops the axis."""
-    if "newDynamicAxes" in call:
-        return next((axis.name for axis in call["newDynamicAxes"] if axis.kind == AxisKind.SEQUENCE), None)
-    if "newSequenceAxisLengthScalingFactor" not in call:
-        return f"{call.get('sequenceAxis', 'whereNodeDynamicAxis_conditionVar_')}{call.input_ids[0]}"
-    factor, added = call["newSequenceAxisLengthScalingFactor"], call["newSequenceAxisLengthAdditiveFactor"]
-    if factor == 0:
-        return None if added == 1 else f"{source}_fixedSliceOf_{added}"
-    return (
-        source
-        if (factor, added) == (1, 0)
-        else f"{source}_times_{factor}_{'plus' if added > 0 else 'minus'}_{abs(added)}"
-    )
+AxisInfo = tuple[int, int] | None
+"""(a, b) declares that a new axis has a * n + b frames for n old ones. Axes with equal declarations are the same."""
+
+_DEFAULT_AXIS = Axis.default_dynamic_axis()
 
 
-@cntk_op("Where", along_sequence=True)
-def where(call: Call, weights: Operand) -> Operand:
-    """The index of each frame, repeated by its weight. Fractions carry over to the next frame."""
-    layout = weights.sequences
-    weight = core.cast(core.narrow(weights.flatten().all_rows(), 1, 0, 1), core.FLOAT64)
-    # WhereNode adds up in double, and never takes back a frame when a weight is negative.
-    wanted, made = (core.carry(core.FLOAT64, weight.shape) for _ in range(2))
-    margin, zero = 1 - float(np.finfo(weights.dtype).eps), core.constant(0, core.FLOAT64)
-    updates = [wanted + weight, core.maximum(made, core.ceil((wanted + weight) * margin))]
-    loop = core.Loop.close(layout.lengths, [wanted, made], [zero, zero], updates, reverse=False)
-    repeats = core.cast(core.squeeze(loop.values([updates[1] - made])[0], 1), core.INT64)
-
-    axis, lengths = new_axis(call, layout.axis), core.sum_frames(repeats, layout.lengths)
-    result = layout.per_sequence if axis is None else SequenceLayout.of(axis, lengths)
-    indices = core.take(layout.positions, core.owners(repeats, result.rows))
-    if axis is None:
-        indices = core.require(indices, core.all_true(core.equal(lengths, 1)), "each sequence must give one frame")
-    return Operand.of(core.cast(indices, weights.dtype), result)
+def input_variable(
+    shape: ShapeLike,
+    dtype: DTypeLike | None = np.float32,
+    needs_gradient: bool = False,
+    is_sparse: bool = False,
+    sequence_axis: Axis = _DEFAULT_AXIS,
+    name: str = "",
+) -> Variable:
+    """A batch of sequences that callers feed. Inputs on the same axis must have the same lengths."""
+    return Variable(shape, dtype, needs_gradient, is_sparse, (Axis.default_batch_axis(), sequence_axis), name)
 
 
-def _indices(x: Operand) -> core.Node:
-    return core.cast(x.reshape(()).all_rows(), core.INT64)
+input = input_variable
 
 
-@cntk_op("PackedIndex", along_sequence=True)
-def packed_index(call: Call, source: Operand, positions: Operand) -> Operand:
-    """Turns positions within sequences into rows of the source."""
-    layout = source.sequences
-    starts, lengths = (Operand.of(x, layout.per_sequence) for x in (layout.starts, layout.lengths))
-    within, starts, lengths = align(Operand.of(_indices(positions), positions.layout), starts, lengths)
-    inside = core.logical_and(core.greater_equal(within.value, 0), core.less(within.value, lengths.value))
-    rows = core.require(starts.value + within.value, core.all_true(inside), "a position lies outside its sequence")
-    return within.with_value(core.cast(rows, positions.dtype)).reshape(positions.shape)
+def _delayed(op: str, x: Tensor, initial_state: Tensor | None, time_step: int, name: str) -> Function:
+    initial = 0 if initial_state is None else initial_state
+    return primitive(op, x, initial, name=name, attributes={"offset": time_step})
 
 
-@cntk_op("GatherPacked", along_sequence=True)
-def gather_packed(call: Call, source: Operand, rows: Operand) -> Operand:
-    """The source's frames at the given rows."""
-    table = source.only_row() if source.layout is None else source.all_rows()
-    return Operand.of(core.take(table, _indices(rows)), rows.layout)
+def past_value(x: Tensor, initial_state: Tensor | None = None, time_step: int = 1, name: str = "") -> Function:
+    """The frame `time_step` earlier, and the initial state, by default 0, where there is none."""
+    return _delayed("PastValue", x, initial_state, time_step, name)
 
 
-@cntk_op("ScatterPacked", along_sequence=True)
-def scatter_packed(call: Call, source: Operand, rows: Operand, like: Operand) -> Operand:
-    """Adds the source's frames into zeros at the given rows."""
-    return Operand.of(core.scatter_add(source.all_rows(), _indices(rows), like.sequences.frames), like.layout)
+def future_value(x: Tensor, initial_state: Tensor | None = None, time_step: int = 1, name: str = "") -> Function:
+    """The frame `time_step` later, and the initial state, by default 0, where there is none."""
+    return _delayed("FutureValue", x, initial_state, time_step, name)
 
 
-def edge(call: Call, x: Operand) -> Operand:
-    """`sequence.first` and `sequence.last`, which CNTK saves as a chain of the ops above."""
-    layout = x.sequences
-    if x.level != Level.FRAME:
-        return Operand(x.value, layout.per_sequence, x.level)
-    return Operand.of(core.Edge(call["last"])(x.value, layout.lengths), layout.per_sequence)
+def delay(x: Tensor, initial_state: Tensor | None = None, time_step: int = 1, name: str = "") -> Tensor:
+    """`past_value` for a positive step and `future_value` for a negative one."""
+    if time_step == 0:
+        return alias(x, name) if name else x
+    return (past_value if time_step > 0 else future_value)(x, initial_state, abs(time_step), name)
 
 
-@cntk_op("ReconcileDynamicAxis", guess=lambda call, x, like: x)
-def reconcile_dynamic_axis(call: Call, x: Operand, like: Operand) -> Operand:
-    """Gives a value the dynamic axes of another. One value for each sequence is repeated for all its frames."""
-    layout = like.layout
-    if layout is None:
-        raise GraphError("the second operand has no dynamic axes")
-    if x.level != Level.FRAME or x.layout == layout:
-        return Operand(x.value, layout, x.level)
-    old = x.sequences
-    single = core.all_true(core.equal(old.lengths, 1))
-    if not isinstance(layout, SequenceLayout):
-        value = core.require(x.value, single, "each sequence must have one frame")
-        return Operand.of(core.reshape(value, (layout.batch, *x.shape)), layout)
-    fits = core.logical_or(single, core.all_true(core.equal(old.lengths, layout.lengths)))
-    rows = core.where(single, layout.owners, core.arange(layout.frames))
-    rows = core.require(rows, fits, f"the sequences on the axes {old.axis} and {layout.axis} differ in length")
-    return Operand.of(core.take(x.value, rows), layout)
+def _near_edge(x: Tensor, count: int) -> Function:
+    """1 on the first `count` frames, or on the last if it is negative, and 0 on the others."""
+    return (past_value if count > 0 else future_value)(reconcile_dynamic_axes(0, x), 1, abs(count))
 
 
-@cntk_op("UnpackSequence", along_sequence=True)
-def unpack_sequence(call: Call, x: Operand) -> tuple[Operand, ...]:
-    """Makes the sequence axis a free static axis, padded to the longest sequence of the batch, with its mask."""
-    layout = x.sequences
-    call.context.mixes_batch = True
-    values = [layout.unpack(x.all_rows(), call["sequenceUnpackPaddingValue"])]
-    if not call["sequenceUnpackSuppressMaskOutput"]:
-        values.append(core.cast(core.mask(layout.lengths, layout.longest), x.dtype))
-    return tuple(Operand.of(value, layout.per_sequence) for value in values)
+def is_first(seq: Tensor, name: str = "") -> Function:
+    """1 on the first frame of each sequence, else 0."""
+    return block("Sequence::IsFirst", lambda x: _near_edge(x, 1), seq, name=name)
 
 
-def _padded(x: Operand) -> core.Node:
-    if x.layout is None or isinstance(x.layout, SequenceLayout) or x.rank == 0:
-        raise GraphError("the operand must have a batch axis, no sequence axis, and a static axis")
-    return x.all_rows()
+def is_last(seq: Tensor, name: str = "") -> Function:
+    """1 on the last frame of each sequence, else 0."""
+    return block("Sequence::IsLast", lambda x: _near_edge(x, -1), seq, name=name)
 
 
-@cntk_op("ToSequence", along_sequence=True)
-def to_sequence(call: Call, x: Operand, lengths: Operand | None = None) -> Operand:
-    """Makes the first static axis a sequence axis, optionally cut to given lengths."""
-    padded = _padded(x)
-    counts = core.as_node(x.shape[0]) if lengths is None else _indices(lengths)
-    layout = SequenceLayout.of(new_axis(call, "") or call.uid, core.broadcast(counts, padded.shape[:1]))
-    return Operand.of(core.pack(padded, layout.lengths, layout.frames), layout)
+def where(condition: Tensor, name: str = "") -> Function:
+    """The positions of the frames whose condition is not 0, on a new axis. A weight repeats a position."""
+    return _where(condition, None, name)
 
 
-@cntk_op("ToSequenceLike", along_sequence=True)
-def to_sequence_like(call: Call, x: Operand, like: Operand) -> Operand:
-    """Makes the first static axis the sequence axis of another value."""
-    return Operand.of(core.pack(_padded(x), like.sequences.lengths, like.sequences.frames), like.layout)
+def _where(condition: Tensor, info: AxisInfo, name: str = "") -> Function:
+    keys = "newSequenceAxisLengthScalingFactor", "newSequenceAxisLengthAdditiveFactor"
+    return primitive("Where", condition, name=name, attributes=dict(zip(keys, info, strict=True)) if info else {})
+
+
+def _gathered(x: Variable, condition: Tensor, info: AxisInfo) -> Function:
+    return primitive("GatherPacked", x, primitive("PackedIndex", x, _where(condition, info)))
+
+
+def gather(seq: Tensor, condition: Tensor, new_sequence_axis_typeinfo: AxisInfo = None, name: str = "") -> Function:
+    """The frames whose condition is not 0, on a new axis."""
+    info = new_sequence_axis_typeinfo
+    return block("Sequence::Gather", lambda x, flags: _gathered(x, flags, info), seq, condition, name=name)
+
+
+def scatter(seq: Tensor, condition: Tensor, new_sequence_axis_typeinfo: AxisInfo = None, name: str = "") -> Function:
+    """The inverse of `gather`: puts the frames where the condition is not 0, and zeros elsewhere."""
+
+    def inside(x: Variable, flags: Variable) -> Function:
+        rows = primitive("PackedIndex", flags, _where(flags, new_sequence_axis_typeinfo))
+        return primitive("ScatterPacked", x, rows, flags)
+
+    return block("Sequence::Scatter", inside, seq, condition, name=name)
+
+
+def slice(seq: Tensor, begin_index: int, end_index: int, name: str = "") -> Function:
+    """The frames [begin, end) of each sequence. An end of 0 is its end. A single frame has no sequence axis."""
+    if begin_index == end_index == 0:
+        return as_composite(operands(seq)[0], name)
+    length = end_index - begin_index
+
+    def inside(x: Variable) -> Function:
+        flags = []
+        if begin_index:
+            flags.append(1 - _near_edge(x, begin_index) if begin_index > 0 else _near_edge(x, begin_index))
+        if end_index:
+            flags.append(1 - _near_edge(x, end_index) if end_index < 0 else _near_edge(x, end_index))
+        return _gathered(x, flags[0] if len(flags) == 1 else flags[0] * flags[1], (int(length <= 0), length))
+
+    return block("Sequence::Slice", inside, seq, name=name)
+
+
+def first(seq: Tensor, name: str = "") -> Function:
+    """The first frame of each sequence."""
+    return slice(seq, 0, 1, name)
+
+
+def last(seq: Tensor, name: str = "") -> Function:
+    """The last frame of each sequence."""
+    return slice(seq, -1, 0, name)
+
+
+def broadcast_as(operand: Tensor, broadcast_as_operand: Tensor, name: str = "") -> Function:
+    """Repeats one value for each sequence on all frames of another operand."""
+    return block("Sequence::BroadcastAs", reconcile_dynamic_axes, *alike(operand, broadcast_as_operand), name=name)
+
+
+def unpack(x: Tensor, padding_value: float, no_mask_output: bool = False, name: str = "") -> Function:
+    """Makes the sequence axis the first static axis, padded to the longest sequence. A second output is the mask."""
+    attributes = {
+        "sequenceUnpackPaddingValue": float(padding_value),
+        "sequenceUnpackSuppressMaskOutput": no_mask_output,
+    }
+    return primitive("UnpackSequence", x, name=name, attributes=attributes, outputs=1 if no_mask_output else 2)
+
+
+def _reduce(operation: str, neutral: float, seq: Tensor, name: str) -> Function:
+    def inside(x: Variable) -> Function:
+        return reduce_axis(operation, unpack(x, neutral, no_mask_output=True), 0, keepdims=False)
+
+    return block("Sequence::ReduceElements", inside, seq, name=name)
+
+
+def reduce_sum(seq: Tensor, name: str = "") -> Function:
+    """The sum of the frames of each sequence."""
+    return _reduce("Sum", 0, seq, name)
+
+
+def reduce_max(seq: Tensor, name: str = "") -> Function:
+    """The elementwise maximum of the frames of each sequence."""
+    return _reduce("Max", -math.inf, seq, name)
+
+
+def softmax(seq: Tensor, name: str = "") -> Function:
+    """The softmax over the frames of each sequence."""
+
+    def inside(x: Variable) -> Function:
+        powers = exp(x - broadcast_as(reduce_max(x), x))
+        return powers / broadcast_as(reduce_sum(powers), x)
+
+    return block("Sequence::Softmax", inside, seq, name=name)

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from cntk2onnx_runtime.signature import Encoding, Role
 
 from cntk2onnx import core
 from cntk2onnx.core import Dim, DType, Node, Shape
 from cntk2onnx.core.node import Array
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.layout import Layout, SequenceLayout
-from cntk2onnx.ops.operand import Operand
+from cntk2onnx.semantics.layout import Layout, SequenceLayout
+from cntk2onnx.semantics.operand import Operand
+from cntk2onnx_runtime.signature import Encoding, Role
 
 
 @dataclass(eq=False)

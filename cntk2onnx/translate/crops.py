@@ -10,8 +10,8 @@ from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.errors import GraphError
 from cntk2onnx.graph.model import Variable
-from cntk2onnx.ops.convolution import kernel_axes
-from cntk2onnx.ops.pooling import is_global, pool_axes
+from cntk2onnx.semantics.convolution import kernel_axes
+from cntk2onnx.semantics.pooling import is_global, pool_axes
 from cntk2onnx.translate.steps import Step
 
 if TYPE_CHECKING:

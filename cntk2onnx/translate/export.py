@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cntk2onnx_runtime.signature import METADATA_KEY
-
 from cntk2onnx.core.rewrite import AFTER_GRADIENTS, rewrite
 from cntk2onnx.core.scan import schedule_loops
 from cntk2onnx.core.serialize import to_onnx
 from cntk2onnx.core.tails import keep_sigmoid_tails
 from cntk2onnx.translate.interface import Interface, build_interface
 from cntk2onnx.translate.translation import Translation
+from cntk2onnx_runtime.signature import METADATA_KEY
 
 if TYPE_CHECKING:
     import onnx

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind, Variable
-from cntk2onnx.ops.context import Call, Context
-from cntk2onnx.ops.regions import PROPOSAL_LAYER
-from cntk2onnx.ops.registry import Op
-from cntk2onnx.ops.sequence import edge, new_axis
+from cntk2onnx.semantics.context import Call, Context
+from cntk2onnx.semantics.regions import PROPOSAL_LAYER
+from cntk2onnx.semantics.registry import Op
+from cntk2onnx.semantics.sequence import edge, new_axis
 from cntk2onnx.translate.steps import Step
 
 EDGE = "first or last frame"

@@ -18,11 +18,11 @@ from cntk2onnx.errors import Error, UnsupportedError
 from cntk2onnx.graph.edit import STORED
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import FREE, INFERRED, Function, Kind, Variable
-from cntk2onnx.ops import sizes
-from cntk2onnx.ops.axis import BATCH_AXIS, Axis, AxisKind
-from cntk2onnx.ops.context import Context
-from cntk2onnx.ops.operand import Operand
-from cntk2onnx.ops.registry import Op
+from cntk2onnx.semantics import sizes
+from cntk2onnx.semantics.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.semantics.context import Context
+from cntk2onnx.semantics.operand import Operand
+from cntk2onnx.semantics.registry import Op
 from cntk2onnx.translate.boundary import Boundary
 from cntk2onnx.translate.steps import Step, Steps, components
 from cntk2onnx.translate.translation import type_of

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from cntk2onnx_runtime import signature
-from cntk2onnx_runtime.signature import Entry, Signature
-
 from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.node import Port, substitute, topological
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.layout import Layout, SequenceLayout
+from cntk2onnx.semantics.layout import Layout, SequenceLayout
 from cntk2onnx.translate.boundary import Boundary, Sink, Source
 from cntk2onnx.translate.options import Options
+from cntk2onnx_runtime import signature
+from cntk2onnx_runtime.signature import Entry, Signature
 
 
 @dataclass
@@ -120,7 +119,7 @@ class _Builder:
 
     def _add_input(self, source: Source) -> Entry:
         name, layout, kind = self.names[source], source.layout, self._kind(source.layout)
-        tensors = {}
+        tensors: dict[str, str] = {}
         for key, leaf in source.leaves.items():
             tensors[key] = self._claim(f"{name}_{key}") if tensors else name
             fed = leaf

@@ -11,9 +11,9 @@ from cntk2onnx import core
 from cntk2onnx.core import Shape
 from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.graph.model import Variable
-from cntk2onnx.ops.delay import CarriedDelay, Delay
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.operand import Operand, align
+from cntk2onnx.semantics.delay import CarriedDelay, Delay
+from cntk2onnx.semantics.layout import SequenceLayout
+from cntk2onnx.semantics.operand import Operand, align
 from cntk2onnx.translate.steps import Step, components
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Function, Tag, Variable
-from cntk2onnx.ops.axis import AxisKind
+from cntk2onnx.semantics.axis import AxisKind
 from cntk2onnx.translate.comparisons import Comparison, Dataflow, find_comparisons
 from cntk2onnx.translate.steps import Steps
 

@@ -10,7 +10,7 @@ from typing import Any
 from cntk2onnx.errors import Error
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Function, Kind, Variable
-from cntk2onnx.ops.axis import DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
+from cntk2onnx.semantics.axis import DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
 from cntk2onnx.translate.idioms import shortcut
 from cntk2onnx.translate.options import Options
 from cntk2onnx.translate.roles import find_roles

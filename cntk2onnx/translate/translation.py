@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
-from cntk2onnx_runtime.signature import Encoding
 
 from cntk2onnx import core
 from cntk2onnx.core import DType, Node
@@ -17,16 +16,17 @@ from cntk2onnx.core.rewrite import BEFORE_GRADIENTS, rewrite
 from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import FREE, Function, Kind, Variable
-from cntk2onnx.ops.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
-from cntk2onnx.ops.context import Context
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.operand import Operand
+from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
+from cntk2onnx.semantics.context import Context
+from cntk2onnx.semantics.layout import SequenceLayout
+from cntk2onnx.semantics.operand import Operand
 from cntk2onnx.translate.boundary import Boundary, Sink, Source
 from cntk2onnx.translate.idioms import shortcut
 from cntk2onnx.translate.options import ALL_PARAMETERS, Options, Selector
 from cntk2onnx.translate.roles import find_roles
 from cntk2onnx.translate.steps import Steps
 from cntk2onnx.translate.walk import Walk
+from cntk2onnx_runtime.signature import Encoding
 
 
 class Translation:
@@ -129,7 +129,7 @@ class Translation:
         )
 
     def _typed(self, cut: Variable) -> Variable:
-        """Files store no types for outputs. Where the op itself is what cannot be translated, its input tells the axes."""
+        """Files store no types for outputs. Where the op itself cannot be translated, its input tells the axes."""
         assert cut.owner is not None
         for variable in (cut, *cut.owner.inputs):
             try:
@@ -157,7 +157,7 @@ class Translation:
             boundary.sinks.append(Sink("state", source.id, source.name, None, value))
         for uid, given in context.resumed.items():
             shape, layout = given.shape[1:], boundary.layout(None)
-            empty = np.zeros((0, *shape), given.dtype)  # type: ignore[arg-type]
+            empty = np.zeros([0, *(n for n in shape if isinstance(n, int))], given.dtype)
             boundary.sources.append(
                 Source("state", uid, "", layout, shape, given.dtype, {"values": given}, default=empty, recurrent=True)
             )

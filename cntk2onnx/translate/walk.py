@@ -9,11 +9,11 @@ from cntk2onnx import core
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind, Variable
-from cntk2onnx.ops import user
-from cntk2onnx.ops.context import Call, Context
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.operand import Operand
-from cntk2onnx.ops.registry import Op, all_ops
+from cntk2onnx.semantics import user
+from cntk2onnx.semantics.context import Call, Context
+from cntk2onnx.semantics.layout import SequenceLayout
+from cntk2onnx.semantics.operand import Operand
+from cntk2onnx.semantics.registry import Op, all_ops
 from cntk2onnx.translate import loops
 from cntk2onnx.translate.crops import Crops
 from cntk2onnx.translate.idioms import EDGE, IDIOMS
@@ -61,7 +61,7 @@ class Walk:
 
     def assigned(self) -> list[Variable]:
         """The variables that some step overwrites."""
-        targets = {}
+        targets: dict[Variable, None] = {}
         for step in self.steps.values():
             op = self.op(step)
             places = op.assigns + (op.assigns_in_training if self.context.training else ())

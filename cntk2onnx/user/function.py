@@ -17,10 +17,10 @@ from cntk2onnx.device import cpu
 from cntk2onnx.errors import GraphError, UnsupportedError
 from cntk2onnx.formats.v2_schema import output_uid
 from cntk2onnx.graph import edit, model
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.operand import Level, Operand
-from cntk2onnx.ops.user import CODE, USER_FUNCTION
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.layout import SequenceLayout
+from cntk2onnx.semantics.operand import Level, Operand
+from cntk2onnx.semantics.user import CODE, USER_FUNCTION
 from cntk2onnx.translate.infer import infer_types
 from cntk2onnx.translate.translation import type_of
 from cntk2onnx.user.inlining import inline

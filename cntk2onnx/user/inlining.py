@@ -12,8 +12,8 @@ from cntk2onnx.errors import GraphError
 from cntk2onnx.formats.v2_schema import RANDOM_OPS
 from cntk2onnx.graph import edit, model
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Operand
 from cntk2onnx.translate.idioms import shortcut
 from cntk2onnx.translate.steps import Steps
 from cntk2onnx.translate.translation import type_of

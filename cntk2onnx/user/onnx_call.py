@@ -10,9 +10,9 @@ from cntk2onnx.core import Node
 from cntk2onnx.core.foreign import no_gradient
 from cntk2onnx.core.scripts import Script, checked_result
 from cntk2onnx.errors import GraphError, UnsupportedError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand, full_rows
-from cntk2onnx.ops.user import state_of
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Operand, full_rows
+from cntk2onnx.semantics.user import state_of
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from cntk2onnx.core.scripts import Script
 from cntk2onnx.errors import Error
 from cntk2onnx.graph import model
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.ops import user
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand
+from cntk2onnx.semantics import user
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Operand
 from cntk2onnx.translate.infer import forget_types, infer_types, note_edit
 from cntk2onnx.user.function import UserFunction, attach, user_function
 from cntk2onnx.user.inlining import inline

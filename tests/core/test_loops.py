@@ -16,9 +16,13 @@ SIZE = 3
 RNG = np.random.default_rng(2)
 MATRICES, VECTORS = RNG.uniform(-0.7, 0.7, (8, SIZE, SIZE)), RNG.uniform(-1, 1, (8, SIZE))
 NUMPY = SimpleNamespace(
-    sigmoid=expit, tanh=np.tanh, relu=lambda x: np.maximum(x, 0), matmul=np.matmul, split=lambda x, a, n: np.split(x, n, a),
+    sigmoid=expit,
+    tanh=np.tanh,
+    relu=lambda x: np.maximum(x, 0),
+    matmul=np.matmul,
     concat=np.concatenate,
-)  # fmt: skip
+    split=lambda x, axis, parts: np.split(x, parts, axis),
+)
 
 
 def gate(m, w, v, i, x, h):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from cntk2onnx_custom_ops import HARDMAX
 
+from cntk2onnx_custom_ops import HARDMAX
 from tests.custom_op_models import run_op
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import onnxscript
 import pytest
+
 from cntk2onnx_custom_ops import DOMAINS, SEQUENCES, function_protos
 
 ROOT = Path(__file__).parents[2]

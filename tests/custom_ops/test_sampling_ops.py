@@ -3,12 +3,12 @@ import itertools
 
 import numpy as np
 import pytest
-from cntk2onnx_custom_ops import SAMPLING
 from hypothesis import given
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from scipy import stats
 
+from cntk2onnx_custom_ops import SAMPLING
 from tests.custom_op_models import run_op
 
 run = functools.partial(run_op, SAMPLING)

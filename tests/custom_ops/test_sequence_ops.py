@@ -2,11 +2,11 @@ import functools
 
 import numpy as np
 import pytest
-from cntk2onnx_custom_ops import SEQUENCES
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
+from cntk2onnx_custom_ops import SEQUENCES
 from tests.custom_op_models import run_op
 
 run = functools.partial(run_op, SEQUENCES)

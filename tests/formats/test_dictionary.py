@@ -11,7 +11,7 @@ from cntk2onnx.errors import FormatError, UnsupportedError
 from cntk2onnx.formats import dictionary_schema as schema
 from cntk2onnx.formats.dictionary import read_dictionary
 from cntk2onnx.formats.dictionary_schema import Single, Size
-from cntk2onnx.ops.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.semantics.axis import BATCH_AXIS, Axis, AxisKind
 from tests.formats.v2_files import save
 
 

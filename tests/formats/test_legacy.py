@@ -12,7 +12,7 @@ from cntk2onnx.formats.legacy import NEWEST_VERSION, read
 from cntk2onnx.formats.legacy_mapping.builder import RULES
 from cntk2onnx.formats.legacy_payloads import READERS
 from cntk2onnx.graph.model import Kind, Tag
-from cntk2onnx.ops.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
+from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
 from tests.formats.legacy_writer import Network, pack, shape, text
 
 VERSIONS = range(1, NEWEST_VERSION + 1)

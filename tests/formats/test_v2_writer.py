@@ -10,7 +10,7 @@ from cntk2onnx.formats.v2_blocks import same_level
 from cntk2onnx.formats.v2_schema import BLOCK_PLACEHOLDERS_KEY
 from cntk2onnx.formats.v2_writer import write_model
 from cntk2onnx.graph.model import Function, Kind, Variable
-from cntk2onnx.ops.axis import BATCH_AXIS
+from cntk2onnx.semantics.axis import BATCH_AXIS
 from tests.formats import v2_files as files
 
 

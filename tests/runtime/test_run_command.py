@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from cntk2onnx.cli import run
 from cntk2onnx.formats.v2_writer import write_model
 from cntk2onnx.graph.model import Function, Kind, Variable
-from cntk2onnx.ops.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
+from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
 from tests.runtime import models
 
 DATA = "4 |S0 0:1 |other 1\n4 |S0 1:1.5\n6 |S0 1:-1\n9 |S0 0:3\n"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cntk2onnx.graph.model import Kind, Tag
-from cntk2onnx.ops.axis import Axis, AxisKind
+from cntk2onnx.semantics.axis import Axis, AxisKind
 from cntk2onnx.translate.roles import find_roles
 from tests.plain_graphs import block, combine, fed, node, stored, times
 

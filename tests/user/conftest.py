@@ -1,6 +1,6 @@
 import pytest
 
-from cntk2onnx.ops import user
+from cntk2onnx.semantics import user
 
 
 @pytest.fixture(autouse=True)

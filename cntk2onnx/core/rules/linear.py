@@ -68,7 +68,8 @@ def hoist_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     """Adds up the terms that do not depend on the state first, so that their sum is outside the loop."""
     if node.primitive is not add or not node.in_loop:
         return None
-    terms, pending = [], list(node.inputs[::-1])
+    terms: list[Node] = []
+    pending = list(node.inputs[::-1])
     while pending and len(terms) + len(pending) < 16:
         x = pending.pop()
         if x.primitive is add and x.in_loop and sole(x):

@@ -20,7 +20,7 @@ from cntk2onnx.errors import FormatError
 from cntk2onnx.formats.legacy_payloads import Node
 from cntk2onnx.formats.legacy_stream import MAX_RANK
 from cntk2onnx.graph.model import Function, Kind, Variable
-from cntk2onnx.ops.axis import Axis
+from cntk2onnx.semantics.axis import Axis
 
 Shape = tuple[int, ...]
 

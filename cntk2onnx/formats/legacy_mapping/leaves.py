@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cntk2onnx.formats.legacy_mapping.builder import Builder, Tensor, rule
 from cntk2onnx.graph.model import Kind
-from cntk2onnx.ops.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
+from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
 
 
 def dynamic_axes(name: str) -> tuple[Axis, ...]:

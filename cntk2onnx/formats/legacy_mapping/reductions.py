@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from cntk2onnx.formats.legacy_mapping.builder import Builder, Shape, Tensor, rule
-from cntk2onnx.ops.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.semantics.axis import BATCH_AXIS, Axis, AxisKind
 
 _V2_NAMES = {"NDCG1Eval": "NDCG", "SquareError": "SquaredError"}
 _WHOLE_AXES = {

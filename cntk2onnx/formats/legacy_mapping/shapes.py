@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from cntk2onnx.formats.legacy_mapping.builder import Builder, Tensor, broadcast, padded, rule
-from cntk2onnx.ops.axis import Axis
+from cntk2onnx.semantics.axis import Axis
 
 MAX_REPEATS = 65_536
 

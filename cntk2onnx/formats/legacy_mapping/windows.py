@@ -11,7 +11,7 @@ from typing import cast
 from cntk2onnx.core import Dim
 from cntk2onnx.formats.legacy_mapping.builder import Builder, Shape, Tensor, padded, rule
 from cntk2onnx.formats.legacy_payloads import Settings
-from cntk2onnx.ops.geometry import Sliding, per_axis
+from cntk2onnx.semantics.geometry import Sliding, per_axis
 
 
 def _window(b: Builder, spans: Shape) -> Settings:

@@ -8,10 +8,10 @@ from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.regions import RegionMax, Survivors
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand, full_rows
-from cntk2onnx.ops.pooling import MAX
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Operand, full_rows
+from cntk2onnx.semantics.pooling import MAX
+from cntk2onnx.semantics.registry import cntk_op
 
 PROPOSAL_LAYER = "ProposalLayerOp"
 _ANCHOR_SIDE = 16

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from cntk2onnx.building.axis import AxisLike, plain_axis
 from cntk2onnx.building.function import Function
-from cntk2onnx.building.ops import elementwise
-from cntk2onnx.building.ops.elementwise import element_select, exp, greater, less, log, log_add_exp, unary
-from cntk2onnx.building.ops.reductions import reduce_axis
 from cntk2onnx.building.primitives import Tensor, block, operands, primitive
 from cntk2onnx.building.variables import Variable
 from cntk2onnx.formats.dictionary_schema import Single
-from cntk2onnx.ops.axis import Axis, AxisKind
+from cntk2onnx.ops import elementwise
+from cntk2onnx.ops.elementwise import element_select, exp, greater, less, log, log_add_exp, unary
+from cntk2onnx.ops.reductions import reduce_axis
+from cntk2onnx.semantics.axis import Axis, AxisKind
 
 __all__ = [
     "elu", "hard_sigmoid", "hardmax", "leaky_relu", "log_softmax", "param_relu", "relu", "selu", "sigmoid", "softmax",

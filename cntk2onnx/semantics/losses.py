@@ -6,9 +6,9 @@ from cntk2onnx import core
 from cntk2onnx.core import Node
 from cntk2onnx.core.surrogate import with_slope
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand, full_rows
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Operand, full_rows
+from cntk2onnx.semantics.registry import cntk_op
 
 
 def matrices(call: Call, *operands: Operand) -> list[Node]:

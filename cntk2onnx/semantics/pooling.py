@@ -9,10 +9,10 @@ from cntk2onnx.core import Node
 from cntk2onnx.core.pooling import average_pool, global_average, global_max, max_pool, real_cells, unpool
 from cntk2onnx.core.windows import Window, Windows, counts
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.geometry import Sliding, per_axis, slidings, windows_over
-from cntk2onnx.ops.operand import Operand, full_rows
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.geometry import Sliding, per_axis, slidings, windows_over
+from cntk2onnx.semantics.operand import Operand, full_rows
+from cntk2onnx.semantics.registry import cntk_op
 
 MAX, AVERAGE = range(2)
 _UNKNOWN_SHAPE = (-2,)

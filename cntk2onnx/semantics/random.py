@@ -9,9 +9,9 @@ import numpy as np
 from cntk2onnx import core
 from cntk2onnx.core import Node, random
 from cntk2onnx.errors import GraphError, UnsupportedError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Operand
+from cntk2onnx.semantics.registry import cntk_op
 
 _REQUIREMENTS: dict[str, tuple[Callable[..., bool], str]] = {
     "uniform": (lambda low, high: low < high, "a low end below its high end"),

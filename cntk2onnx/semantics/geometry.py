@@ -10,7 +10,7 @@ from cntk2onnx import core
 from cntk2onnx.core import Dim, Shape
 from cntk2onnx.core.windows import Window, Windows, not_negative
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
+from cntk2onnx.semantics.context import Call
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.surrogate import with_slope
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.losses import matrices, summed
-from cntk2onnx.ops.operand import Operand, align
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.layout import SequenceLayout
+from cntk2onnx.semantics.losses import matrices, summed
+from cntk2onnx.semantics.operand import Operand, align
+from cntk2onnx.semantics.registry import cntk_op
 
 _IMPOSSIBLE = -1e11  # CNTK's logarithm of zero. Being finite, it keeps NaN out of the gradient.
 _LABEL_STARTS = 2

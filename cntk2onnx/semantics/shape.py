@@ -5,11 +5,11 @@ from __future__ import annotations
 from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.axis import Axis
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.layout import Layout
-from cntk2onnx.ops.operand import Operand, align, position
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.axis import Axis
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.layout import Layout
+from cntk2onnx.semantics.operand import Operand, align, position
+from cntk2onnx.semantics.registry import cntk_op
 
 
 def existing_axis(axis: Axis, x: Operand) -> int:

@@ -7,11 +7,11 @@ from typing import Protocol
 
 from cntk2onnx.building.axis import AxesLike, AxisLike, plain_axes, plain_axis
 from cntk2onnx.building.function import Function
-from cntk2onnx.building.ops import elementwise
 from cntk2onnx.building.primitives import Tensor, block, primitive
 from cntk2onnx.building.variables import Variable
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.axis import Axis, AxisKind
+from cntk2onnx.ops import elementwise
+from cntk2onnx.semantics.axis import Axis, AxisKind
 
 __all__ = [
     "argmax", "argmin", "reduce_l1", "reduce_l2", "reduce_log_sum_exp", "reduce_max", "reduce_mean", "reduce_min",

@@ -5,9 +5,9 @@ from __future__ import annotations
 from cntk2onnx import core
 from cntk2onnx.core import Node, Shape
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Level, Operand, align, broadcast_together
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Level, Operand, align, broadcast_together
+from cntk2onnx.semantics.registry import cntk_op
 
 _SUMS_OVER_SEQUENCE = -2
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from cntk2onnx import core
 from cntk2onnx.core import Node
 from cntk2onnx.errors import GraphError, UnsupportedError
-from cntk2onnx.ops.axis import AxisKind
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.layout import Layout
-from cntk2onnx.ops.operand import Operand, position
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.axis import AxisKind
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.layout import Layout
+from cntk2onnx.semantics.operand import Operand, position
+from cntk2onnx.semantics.registry import cntk_op
 
 
 def _index_of(find: Callable[[Node, int], Node]) -> Callable[[Node, Sequence[int]], Node]:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cntk2onnx import core, ops
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand, elementwise
+from cntk2onnx import core, semantics
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Operand, elementwise
 
 Translator = Callable[..., Operand | tuple[Operand, ...]]
 """(call, *operands) to the op's outputs."""
@@ -61,6 +61,6 @@ def cntk_op(
 
 @functools.cache
 def all_ops() -> Mapping[str, Op]:
-    for module in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{module.name}")
+    for module in pkgutil.iter_modules(semantics.__path__):
+        importlib.import_module(f"{semantics.__name__}.{module.name}")
     return _ops

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from cntk2onnx import core
 from cntk2onnx.core import Dim, DType, Node, Shape
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.axis import Axis, AxisKind
-from cntk2onnx.ops.layout import Layout, SequenceLayout
+from cntk2onnx.semantics.axis import Axis, AxisKind
+from cntk2onnx.semantics.layout import Layout, SequenceLayout
 
 
 class Level(enum.IntEnum):

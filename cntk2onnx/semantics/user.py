@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.operand import Operand
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.operand import Operand
+from cntk2onnx.semantics.registry import cntk_op
 
 USER_FUNCTION = "UserFunction"
 Implementation = Callable[[Call, Sequence[Operand]], Sequence[Operand]]

@@ -7,7 +7,7 @@ from scipy import signal
 
 from cntk2onnx import GraphError, convert
 from cntk2onnx.graph.model import FREE, Kind
-from cntk2onnx.ops.axis import Axis, AxisKind
+from cntk2onnx.semantics.axis import Axis, AxisKind
 from tests.plain_graphs import SEQUENCE, fed, node, stored
 from tests.window_graphs import AVERAGE, MAX, convolution, counting, evaluate, pooling
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from cntk2onnx.ops.axis import INFERRED
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.rnn_stack import blob_shapes
+from cntk2onnx.semantics.axis import INFERRED
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.rnn_stack import blob_shapes
 
 Sizes = tuple[int, ...]
 Sizer = Callable[..., Sequence[Sizes]]

@@ -9,10 +9,10 @@ from cntk2onnx.core import Dim, Node, Shape
 from cntk2onnx.core.convolution import convolve, convolve_transposed
 from cntk2onnx.core.windows import counts, patches
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.geometry import Sliding, per_axis, slidings, windows_over
-from cntk2onnx.ops.operand import Operand
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.geometry import Sliding, per_axis, slidings, windows_over
+from cntk2onnx.semantics.operand import Operand
+from cntk2onnx.semantics.registry import cntk_op
 
 
 def kernel_axes(call: Call, weights: Shape, rank: int) -> list[Sliding]:

@@ -8,12 +8,12 @@ from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.surrogate import with_slope
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.linear import unit_length
-from cntk2onnx.ops.losses import matrices
-from cntk2onnx.ops.operand import Operand, align, full_rows
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.layout import SequenceLayout
+from cntk2onnx.semantics.linear import unit_length
+from cntk2onnx.semantics.losses import matrices
+from cntk2onnx.semantics.operand import Operand, align, full_rows
+from cntk2onnx.semantics.registry import cntk_op
 
 _SAME_GAIN = 1e-7
 

@@ -8,10 +8,10 @@ from itertools import accumulate, pairwise
 from cntk2onnx import core
 from cntk2onnx.core import Node
 from cntk2onnx.errors import GraphError, UnsupportedError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.delay import CarriedDelay, Delay
-from cntk2onnx.ops.operand import Operand
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.delay import CarriedDelay, Delay
+from cntk2onnx.semantics.operand import Operand
+from cntk2onnx.semantics.registry import cntk_op
 
 Cell = Callable[[Node, Node, Sequence[Node]], list[Node]]
 """(projected input, projected hidden state, states) to the new states, the hidden one first."""

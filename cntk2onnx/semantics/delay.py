@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from cntk2onnx import core
 from cntk2onnx.core import Node, Shape
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.operand import Level, Operand
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.layout import SequenceLayout
+from cntk2onnx.semantics.operand import Level, Operand
+from cntk2onnx.semantics.registry import cntk_op
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from scipy import stats
 
 from cntk2onnx import GraphError, Session, UnsupportedError, convert
 from cntk2onnx.graph.model import FREE, Function, Kind, Variable
-from cntk2onnx.ops.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
+from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
 
 FLOAT = np.dtype(np.float32)
 SEQUENCE = (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS)

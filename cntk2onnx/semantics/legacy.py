@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from cntk2onnx import core
 from cntk2onnx.errors import GraphError
-from cntk2onnx.ops.context import Call
-from cntk2onnx.ops.layout import SequenceLayout
-from cntk2onnx.ops.operand import Operand
-from cntk2onnx.ops.registry import cntk_op
+from cntk2onnx.semantics.context import Call
+from cntk2onnx.semantics.layout import SequenceLayout
+from cntk2onnx.semantics.operand import Operand
+from cntk2onnx.semantics.registry import cntk_op
 
 
 @cntk_op("TimeReverse", along_sequence=True)
