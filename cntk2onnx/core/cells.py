@@ -56,6 +56,7 @@ class CellStepper:
         self._weights = {
             key: constant(a[None], hidden.dtype, f"{equations.op_type}_{key}") for key, a in arrays.items()
         }
+        self.weight_count = arrays["W"].size + arrays["R"].size
         rows = [broadcast(reshape(x, (x.shape[0], width(x) or 0)), (loop.frames, width(x) or 0)) for x in sources]
         self.scanned = [concat(rows, 1)]
         self.per_sequence: list[Node] = []
@@ -72,7 +73,7 @@ class CellStepper:
                 op.local(weights["W"]),
                 op.local(weights["R"]),
                 weights["B"],
-                None,
+                block.lengths and op.cast(block.lengths, np.dtype(np.int32)),
                 *states,
                 *([weights["P"]] if "P" in weights else []),
             ],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -23,6 +23,7 @@ from cntk2onnx.core.node import (
     computed_as,
     constant,
     leaf,
+    symbol,
     topological,
 )
 from cntk2onnx.errors import GraphError
@@ -68,8 +69,8 @@ class Shared:
         return name
 
 
-def tensor_type(dtype: DType, shape: Iterable[Dim]) -> onnx.TypeProto:
-    dims = [n if isinstance(n, int) else None for n in shape]
+def tensor_type(dtype: DType, shape: Iterable[Dim], names: Mapping[Dim, str] | None = None) -> onnx.TypeProto:
+    dims = [n if isinstance(n, int) else (names or {}).get(n) for n in shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(computed_as(dtype)), dims)
 
 
@@ -146,7 +147,7 @@ class Emitter:
         return self._vectors[dim]
 
     def size_of_input(self, dim: Node) -> str:
-        if dim not in self._sizes:
+        if dim not in self._sizes and dim not in self._vectors:
             raise GraphError("the graph needs a value that none of its inputs provides")
         return self.Squeeze(self._as_vector(dim))
 
@@ -163,6 +164,12 @@ class Emitter:
         self.bind(node, name)
         return node
 
+    def wrap_size(self, vector: str) -> Node:
+        """A size from an ONNX vector of length 1, the form in which most ops take it."""
+        dim = symbol(vector)
+        self._vectors[dim] = vector
+        return dim
+
     def local(self, weight: Node) -> Node:
         """`weight` as a constant of this subgraph, once ONNX Runtime has folded the Reshape.
 
@@ -174,20 +181,25 @@ class Emitter:
         """An emitter that sees what this one has emitted so far. Anything else is computed inside the subgraph."""
         return Emitter(self.shared, self)
 
-    def choose(self, condition: Node, then: Branch, otherwise: Branch) -> tuple[str, ...]:
+    def choose(self, condition: Node, then: Branch, otherwise: Branch) -> Sequence[Node]:
         """An If. Each function is given the emitter of its branch and returns the results."""
+        if condition.array is not None:
+            return (then if condition.array else otherwise)(self)
         self.name(condition)
-        inner = self.subgraph(), self.subgraph()
-        graphs = [op.finish(branch(op)) for op, branch in zip(inner, (then, otherwise), strict=True)]
-        return self.node("If", [condition], len(graphs[0].outputs), then_branch=graphs[0], else_branch=graphs[1])
+        first, second = self.subgraph(), self.subgraph()
+        results = then(first)
+        branches = first.finish(results), second.finish(otherwise(second))
+        names = self.node("If", [condition], len(results), then_branch=branches[0], else_branch=branches[1])
+        return [self.wrap(name, x.dtype, x.shape) for name, x in zip(names, results, strict=True)]
 
     def argument(self, kind: onnx.TypeProto) -> str:
         name = self.shared.fresh("argument")
         self.graph.inputs.append((name, kind))
         return name
 
-    def tensor_argument(self, dtype: DType, shape: Sequence[Dim]) -> Node:
-        return self.wrap(self.argument(tensor_type(dtype, shape)), dtype, shape)
+    def tensor_argument(self, dtype: DType, shape: Sequence[Dim], names: Mapping[Dim, str] | None = None) -> Node:
+        """Sizes with equal names are known to be equal, which lets ONNX Runtime fuse more and reuse buffers."""
+        return self.wrap(self.argument(tensor_type(dtype, shape, names)), dtype, shape)
 
     def finish(self, results: Iterable[Node | tuple[str, onnx.TypeProto]]) -> Graph:
         """The subgraph with these outputs. Each must be a value of its own, made inside it."""

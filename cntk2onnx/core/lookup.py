@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cntk2onnx.core.emit import Emitted, Emitter
 from cntk2onnx.core.index import scatter_add, take
-from cntk2onnx.core.math import cast, greater, minimum
+from cntk2onnx.core.math import cast, greater
 from cntk2onnx.core.move import arange, is_full_of, squeeze, unsqueeze
 from cntk2onnx.core.node import BOOL, INT64, Gradients, Node, Primitive, Type, as_node
 from cntk2onnx.core.reduce import matmul, reduce_max, reduce_sum
 
+_CACHED = 2**18
+"""Gathered cells that fit the cache at once."""
 _WIDE_ROW = 8192
 """Gathered cells for one row from which a loop over rows pays for its overhead."""
 
@@ -33,12 +36,14 @@ class Lookup(Primitive):
             return rows if is_full_of(values, 1) else rows * values
         if values.rank > 2 or not isinstance(table.shape[1], int):
             return _all_rows(values, indices, table)
-        wide = greater(minimum(as_node(values.shape[0]) - 1, slots - _WIDE_ROW // table.shape[1] - 1), 0)
-        return op.choose(
-            wide,
-            lambda branch: [_row_by_row(branch, values, indices, table)],
-            lambda branch: [_all_rows(values, indices, table)],
-        )[0]
+        parts, width = (values, indices, table), table.shape[1]
+
+        def large(branch: Emitter) -> Sequence[Node]:
+            wide = greater(as_node(slots), _WIDE_ROW // width)
+            return branch.choose(wide, lambda inner: [_row_by_row(inner, *parts)], lambda _: [_all_rows(*parts)])
+
+        cells = op.wrap(op.Size(indices), INT64, ())
+        return op.choose(greater(cells, _CACHED // width), large, lambda _: [_all_rows(*parts)])[0]
 
 
 def _all_rows(values: Node, indices: Node, table: Node) -> Node:

@@ -134,11 +134,13 @@ exp = Elementwise("Exp", np.exp, lambda g, y, x: (g * y,))
 log = Elementwise("Log", np.log, lambda g, y, x: (g / x,))
 sqrt = Elementwise("Sqrt", np.sqrt, lambda g, y, x: (g / (2 * y),))
 tanh = Elementwise("Tanh", np.tanh, lambda g, y, x: (g * (1 - y * y),))
+gate = Elementwise(lambda op, g, y: masked(g, greater(y, 0)), lambda g, y: np.where(y > 0, g, 0))
+"""The gradient of a ReLU, from the gradient of its result and that result."""
 relu = Elementwise(
     # A double Relu that ONNX Runtime finds before a Clip makes the model fail to load.
     lambda op, x: maximum(x, 0) if x.dtype == FLOAT64 else op.Relu(x),
     lambda x: np.maximum(x, 0),
-    lambda g, y, x: (masked(g, greater(y, 0)),),
+    lambda g, y, x: (gate(g, y),),
 )
 elu = Elementwise(
     lambda op, x: where(less(x, 0), exp(x) - 1, x) if x.dtype == FLOAT64 else op.Elu(x),
@@ -216,9 +218,9 @@ class Cast(Primitive):
     def simplify(self, x: Node) -> Node | None:
         if x.dtype == self.dtype:
             return x
-        # CNTK passes indices between ops as floats, which would round the large ones.
-        came_from_index = isinstance(x.primitive, Cast) and x.dtype.kind == "f" and x.inputs[0].dtype == INT64
-        return x.inputs[0] if came_from_index and self.dtype == INT64 else None
+        # CNTK passes conditions and indices between ops as floats, which would round the large indices.
+        round_trip = isinstance(x.primitive, Cast) and x.dtype.kind == "f" and x.inputs[0].dtype == self.dtype
+        return x.inputs[0] if round_trip and self.dtype in (BOOL, INT64) else None
 
     def _rounds(self, source: DType) -> bool:
         return self.dtype == FLOAT16 and source.kind == "f"

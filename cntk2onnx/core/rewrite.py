@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from cntk2onnx.core.node import Node, rebuild, topological
-from cntk2onnx.core.rules import linear, sequences, softmax, sparse
+from cntk2onnx.core.rules import linear, selection, sequences, softmax, sparse
 
 Rule = Callable[[Node, Callable[[Node], bool]], Node | None]
 Passes = Sequence[Sequence[Rule]]
@@ -25,7 +25,7 @@ BEFORE_GRADIENTS: Passes = (
     ),
 )
 AFTER_GRADIENTS: Passes = (
-    (sequences.final_state, sparse.sparse_sum, softmax.log_sum_gradient),
+    (sequences.final_state, sparse.sparse_sum, softmax.log_sum_gradient, selection.leaky_relu),
     (softmax.log_sum_by_softmax,),
 )
 

@@ -1,135 +1,106 @@
-"""Emission of loops, with no work spent on padding.
-
-One sequence runs as a single block of steps. A batch is sorted by length and cut wherever a sequence ends, so that
-each block has a fixed number of rows. The file chooses between the two at run time.
-"""
+"""Emission of loops. The file chooses at run time how to batch them, so that it is fast for any lengths."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import ClassVar
 
-from onnx import helper
-
-from cntk2onnx.core.cells import fuse_cell
-from cntk2onnx.core.emit import Emitted, Emitter, Graph, Pick, tensor_type
-from cntk2onnx.core.index import flip, scatter_along, take, top_indices
+from cntk2onnx.core.batching import Batching
+from cntk2onnx.core.cells import CellStepper, fuse_cell
+from cntk2onnx.core.emit import Branch, Emitted, Emitter, Pick
 from cntk2onnx.core.loop import EveryStep, FinalState, Loop, Recur
-from cntk2onnx.core.math import equal, greater, logical_and
-from cntk2onnx.core.move import arange, concat, full, narrow, reshape, unsqueeze
-from cntk2onnx.core.node import BOOL, INT64, Node, Primitive, Type, as_node, as_nodes, redirect, topological
-from cntk2onnx.core.sequences import starts
-from cntk2onnx.core.steps import Block, ScanStepper, Stepper
+from cntk2onnx.core.math import equal, greater, less, logical_and
+from cntk2onnx.core.move import reshape
+from cntk2onnx.core.node import BOOL, Node, Primitive, Type, as_node, as_nodes, redirect, topological
+from cntk2onnx.core.reduce import reduce_min
+from cntk2onnx.core.sequences import longest
+from cntk2onnx.core.steps import ScanStepper
+
+_BLOCK_OVERHEAD = 2_000_000
+"""The multiply-adds that take as long as starting one more block of steps."""
 
 
 def schedule_loops(roots: Sequence[Node], *, fuse: bool = True) -> list[Node]:
-    """Gathers all that is read from each loop, so that it runs once and keeps nothing else."""
+    """Gathers all that is read from each loop, so that it runs once and keeps nothing else.
+
+    Loops that lie equally many loops deep are independent. Over the same sequences, they share their index maps.
+    """
     readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    depths: dict[Node, int] = {}
     for node in topological(roots):
+        depths[node] = max(map(depths.__getitem__, node.inputs), default=0) + isinstance(node.primitive, Recur)
         if isinstance(node.primitive, EveryStep | FinalState):
             readers[node.inputs[0]].append(node)
-    replaced = {}
+    groups: defaultdict[tuple[Node, int], list[Node]] = defaultdict(list)
     for loop, nodes in readers.items():
-        finals = {node: node.primitive.index for node in nodes if isinstance(node.primitive, FinalState)}
-        every = [node for node in nodes if node not in finals]
-        run = Run(Loop(loop).reverse, tuple(finals.values()), len(every), fuse)
-        several = run(*loop.inputs, *(node.inputs[1] for node in every))
-        for i, node in enumerate([*finals, *every]):
-            replaced[node] = Pick(i, node.dtype)(several, *as_nodes(node.shape))
+        groups[Loop(loop).lengths, max(depths[node] for node in nodes)].append(loop)
+
+    replaced = {}
+    for group in groups.values():
+        parts: list[_Part] = []
+        inputs: list[Node] = []
+        results: list[Node] = []
+        for loop in group:
+            finals = {node: node.primitive.index for node in readers[loop] if isinstance(node.primitive, FinalState)}
+            every = [node for node in readers[loop] if node not in finals]
+            parts.append(_Part(Loop(loop).reverse, len(loop.inputs), len(every), tuple(finals.values())))
+            inputs += [*loop.inputs, *(node.inputs[1] for node in every)]
+            results += [*finals, *every]
+        several = Run(tuple(parts), fuse)(*inputs)
+        replaced |= {node: Pick(i, node.dtype)(several, *as_nodes(node.shape)) for i, node in enumerate(results)}
     return redirect(roots, replaced) if replaced else list(roots)
 
 
 @dataclass(frozen=True)
-class Run(Primitive):
-    """Its inputs are those of `Recur` and then the wanted nodes. It emits the final states and then their values."""
+class _Part:
+    """One loop's share of the inputs of a `Run`: those of its `Recur`, and then the nodes wanted at every step."""
 
     reverse: bool
-    finals: tuple[int, ...]
+    inputs: int
     wanted: int
+    finals: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Run(Primitive):
+    """For each loop in turn, it emits the final states and then the wanted values."""
+
+    parts: tuple[_Part, ...]
     fuse: bool
     binds_carries: ClassVar[bool] = True
 
     def infer(self, *inputs: Node) -> Type:
         return BOOL, ()
 
+    def _plans(self, inputs: Iterator[Node]) -> Iterator[Batching]:
+        for part in self.parts:
+            loop = Loop(Recur(part.reverse)(*islice(inputs, part.inputs)))
+            wanted = list(islice(inputs, part.wanted))
+            cell = fuse_cell(loop, wanted) if self.fuse else None
+            yield Batching(loop, cell or ScanStepper(loop, wanted), part.finals)
+
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
-        split = len(inputs) - self.wanted
-        loop, wanted = Loop(Recur(self.reverse)(*inputs[:split])), inputs[split:]
-        stepper: Stepper = (fuse_cell(loop, wanted) if self.fuse else None) or ScanStepper(loop, wanted)
-        for node in (*stepper.scanned, *stepper.per_sequence, *stepper.shared):
+        plans = list(self._plans(iter(inputs)))
+        steppers = [plan.stepper for plan in plans]
+        for node in (x for stepper in steppers for x in (*stepper.scanned, *stepper.per_sequence, *stepper.shared)):
             op.name(node)
-        single = logical_and(equal(as_node(loop.lengths.shape[0]), 1), greater(as_node(loop.frames), 0))
-        return op.node(
-            "If",
-            [single],
-            outputs=len(self.finals) + self.wanted,
-            then_branch=self._one_sequence(op.subgraph(), loop, stepper),
-            else_branch=self._batch(op.subgraph(), loop, stepper, wanted),
-        )
+        lengths, frames = plans[0].loop.lengths, as_node(plans[0].loop.frames)
+        batch = as_node(lengths.shape[0])
 
-    def _one_sequence(self, op: Emitter, loop: Loop, stepper: Stepper) -> Graph:
-        steps = reshape(loop.lengths, ())
-        scanned = [reshape(x, (steps, 1, *x.shape[1:])) for x in stepper.scanned]
-        block = Block(steps, loop.lengths.shape[0], scanned, stepper.per_sequence, loop.initials, self.reverse)
-        states, values = stepper.run(op, block)
-        return op.finish(
-            [*(states[i] for i in self.finals), *(reshape(x, (loop.frames, *x.shape[2:])) for x in values)]
-        )
+        def each(way: Callable[[Batching, Emitter], list[Node]]) -> Branch:
+            return lambda branch: [result for plan in plans for result in way(plan, branch)]
 
-    def _batch(self, op: Emitter, loop: Loop, stepper: Stepper, wanted: Sequence[Node]) -> Graph:
-        batch = loop.lengths.shape[0]
-        order = top_indices(loop.lengths, batch)
-        lengths = take(loop.lengths, order)
-        first_frames = take(starts(loop.lengths), order) + (lengths - 1 if self.reverse else 0)
-        shorter = narrow(concat([lengths, full([1], 0, INT64)], 0), 0, 1, batch)
-        last_rows = flip(_non_zero(op, lengths - shorter), 0)
-        plan = [last_rows + 1, take(shorter, last_rows), take(lengths, last_rows)]
-        per_sequence = [take(x, order) for x in stepper.per_sequence]
-        initials = [take(x, order) for x in loop.initials]
-        for node in (first_frames, *plan, *per_sequence):
-            op.name(node)
+        def several(branch: Emitter) -> Sequence[Node]:
+            spare_frames = min(_BLOCK_OVERHEAD // x.weight_count if isinstance(x, CellStepper) else 0 for x in steppers)
+            if not spare_frames:
+                return each(Batching.ragged)(branch)
+            # On an empty sequence, the kernels give zeros instead of the initial state.
+            none_empty = greater(reshape(reduce_min(lengths), ()), 0)
+            cheap = logical_and(less((longest(lengths) - spare_frames) * batch, frames), none_empty)
+            return branch.choose(cheap, each(Batching.padded), each(Batching.ragged))
 
-        body = op.subgraph()
-        turn, again = body.tensor_argument(INT64, ()), body.tensor_argument(BOOL, ())
-        states = [body.tensor_argument(x.dtype, x.shape) for x in initials]
-        rows, begin, end = (take(column, turn) for column in plan)
-        times = unsqueeze(begin + arange(end - begin), 1)
-        frames = narrow(first_frames, 0, 0, rows) + (-times if self.reverse else times)
-        running = [[narrow(x, 0, 0, rows) for x in group] for group in (per_sequence, states)]
-        after, values = stepper.run(
-            body, Block(end - begin, rows, [take(x, frames) for x in stepper.scanned], *running)
-        )
-        for i in self.finals:  # The sequences that have ended keep their rows.
-            after[i] = concat([after[i], narrow(states[i], 0, rows, batch - rows)], 0)
-        count = (end - begin) * rows
-        pieces = [reshape(x, (count, *x.shape[2:])) for x in ([frames, *values] if values else [])]
-        grown = []
-        for piece in pieces:
-            kind = helper.make_sequence_type_proto(tensor_type(piece.dtype, piece.shape))
-            grown.append((body.SequenceInsert(body.argument(kind), piece), kind))
-
-        empty = [full((0, *x.shape[1:]), 0, x.dtype) for x in pieces]
-        names = op.node(
-            "Loop",
-            [as_node(last_rows.shape[0]), None, *initials, *(op.SequenceConstruct(x) for x in empty)],
-            outputs=len(initials) + len(pieces),
-            body=body.finish([again, *after, *grown]),
-        )
-        unsorted = _inverse(order)
-        results = [take(op.wrap(names[i], initials[i].dtype, initials[i].shape), unsorted) for i in self.finals]
-        joined = [
-            op.wrap(op.ConcatFromSequence(name, axis=0), x.dtype, (loop.frames, *x.shape[1:]))
-            for name, x in zip(names[len(initials) :], pieces, strict=True)
-        ]
-        return op.finish([*results, *(take(x, _inverse(joined[0])) for x in joined[1:])])
-
-
-def _non_zero(op: Emitter, x: Node) -> Node:
-    found = op.Reshape(op.NonZero(x), op.vector([-1]))
-    return op.wrap(found, INT64, [op.wrap(op.Size(found), INT64, ())])
-
-
-def _inverse(permutation: Node) -> Node:
-    return scatter_along(arange(permutation.shape[0]), permutation, permutation.shape[0])
+        single = logical_and(equal(batch, 1), greater(frames, 0))
+        return tuple(map(op.name, op.choose(single, each(Batching.one_sequence), several)))

@@ -49,6 +49,19 @@ def unpack(packed: Node, lengths: Node, time: Dim) -> Node:
 
 
 @dataclass(frozen=True)
+class CheckedLengths(Primitive):
+    """`require` for the lengths of a packed input, in fewer nodes, since every call pays for it."""
+
+    def infer(self, lengths: Node, frames: Node) -> Type:
+        return INT64, lengths.shape
+
+    def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
+        excess = op.Abs(op.Sub(op.ReduceSum(op.Abs(lengths)), op.vector([frames])))
+        shape = op.Add(op.vector(lengths.shape), excess)
+        return op.Reshape(lengths, shape, allowzero=1, name="the lengths must add up to the number of frames")
+
+
+@dataclass(frozen=True)
 class Mask(Primitive):
     def infer(self, lengths: Node, time: Node) -> Type:
         return BOOL, (lengths.shape[0], as_dim(time))

@@ -1,10 +1,10 @@
-"""Ways to run a loop over a block of time steps in which every row is a real frame."""
+"""Ways to run a loop over a block of time steps."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from cntk2onnx.core.emit import Emitter
 from cntk2onnx.core.loop import Loop
@@ -23,6 +23,8 @@ class Block:
     per_sequence: list[Node]
     states: list[Node]
     reverse: bool = False
+    lengths: Node | None = None
+    """Only for a fused cell: how many of the steps are real for each row."""
 
 
 class Stepper(Protocol):
@@ -59,7 +61,10 @@ class ScanStepper:
     def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
         rows, step = as_node(block.rows), op.subgraph()
         op.vector([rows])  # Emitted here, so that no step computes it.
-        bound = {x: step.tensor_argument(x.dtype, (rows, *x.shape[1:])) for x in (*self._loop.carries, *self.scanned)}
+        named: dict[Dim, str] = {rows: op.shared.fresh("rows")}
+        bound = {
+            x: step.tensor_argument(x.dtype, (rows, *x.shape[1:]), named) for x in (*self._loop.carries, *self.scanned)
+        }
         bound |= dict(zip(self._spreads, block.per_sequence, strict=True))
         bound |= {x: broadcast(x.inputs[0], (rows, *x.shape[1:])) for x in self._repeats}
         bound |= {x: step.local(x) for x in self._weights}
@@ -68,14 +73,15 @@ class ScanStepper:
         results = [copies.get(x, x) for x in self._results]
 
         count = len(block.states)
-        directions = {"scan_input_directions": len(block.scanned), "scan_output_directions": len(results) - count}
+        sides = {"scan_input_directions": len(block.scanned), "scan_output_directions": len(results) - count}
+        directions: dict[str, Any] = {key: [1] * n for key, n in sides.items() if block.reverse and n}
         names = op.node(
             "Scan",
             [*block.states, *block.scanned],
             outputs=len(results),
             body=step.finish(results),
             num_scan_inputs=len(block.scanned),
-            **{key: [1] * n for key, n in directions.items() if block.reverse and n},
+            **directions,
         )
         shapes = [x.shape for x in block.states] + [(block.steps, *x.shape) for x in results[count:]]
         values = [op.wrap(name, x.dtype, shape) for name, x, shape in zip(names, results, shapes, strict=True)]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from cntk2onnx import core
 from cntk2onnx.core import Node, Shape
+from cntk2onnx.core.node import computed_as
 from cntk2onnx.errors import GraphError
 from cntk2onnx.semantics.context import Call
 from cntk2onnx.semantics.operand import Level, Operand, align, broadcast_together
@@ -75,9 +78,8 @@ def transpose_times(call: Call, weight: Operand, x: Operand) -> Operand:
 def unit_length(x: Node) -> Node:
     """Along the last axis. A zero vector stays zero."""
     square = core.reduce_sum(x * x, -1)
-    is_zero = core.equal(square, 0)
     # Keeping zero out of the root keeps its infinite slope out of the gradient.
-    return x * core.where(is_zero, 0, 1 / core.sqrt(core.where(is_zero, 1, square)))
+    return x * (core.sign(square) / core.sqrt(core.maximum(square, float(np.finfo(computed_as(x.dtype)).tiny))))
 
 
 @cntk_op("CosDistance")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cntk2onnx.core.rewrite import AFTER_GRADIENTS, rewrite
+from cntk2onnx.core.rules.selection import multiply_gates
 from cntk2onnx.core.scan import schedule_loops
 from cntk2onnx.core.serialize import to_onnx
 from cntk2onnx.core.tails import keep_sigmoid_tails
@@ -29,6 +30,8 @@ def interface_of(translation: Translation) -> Interface:
     boundary, options = translation.boundary, translation.options
     if options.optimize:
         boundary.transform(lambda roots: rewrite(roots, AFTER_GRADIENTS))
+        if translation.context.training:
+            boundary.transform(multiply_gates)
     boundary.transform(keep_sigmoid_tails)
     mixes_batch = translation.context.mixes_batch or bool(translation.differentiated)
     interface = build_interface(boundary, options, mixes_batch=mixes_batch)

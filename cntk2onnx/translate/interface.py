@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.node import Port, substitute, topological
+from cntk2onnx.core.sequences import CheckedLengths
 from cntk2onnx.errors import GraphError
 from cntk2onnx.semantics.layout import Layout, SequenceLayout
 from cntk2onnx.translate.boundary import Boundary, Sink, Source
@@ -27,6 +28,12 @@ class Interface:
         nodes = stage([port.node for port in self.outputs])
         self.outputs = [replace(port, node=node) for port, node in zip(self.outputs, nodes, strict=True)]
 
+    def fix(self, sizes: dict[Node, Node]) -> None:
+        ports = [*self.inputs, *self.outputs]
+        nodes = substitute([port.node for port in ports], sizes)
+        ports = [replace(port, node=node) for port, node in zip(ports, nodes, strict=True)]
+        self.inputs, self.outputs = ports[: len(self.inputs)], ports[len(self.inputs) :]
+
 
 def build_interface(boundary: Boundary, options: Options, *, mixes_batch: bool) -> Interface:
     return _Builder(boundary, options).build(mixes_batch)
@@ -42,8 +49,8 @@ class _Builder:
         self.outputs: list[Port] = []
         self.lengths_names: dict[str, str] = {}
         self.times = {axis: core.symbol("time") for axis, kind in self.kinds.items() if kind == "sequence"}
-        self.padded: dict[Node, Node] = {}
-        """What the packed leaves become where callers feed padded tensors."""
+        self.replaced: dict[Node, Node] = {}
+        """What leaves become, above all the packed ones where callers feed padded tensors."""
 
     def _claim(self, *candidates: str) -> str:
         name = next((name for name in candidates if name and name not in self.taken), "")
@@ -125,13 +132,15 @@ class _Builder:
             fed = leaf
             if kind == "sequence" and isinstance(layout, SequenceLayout):
                 fed = core.leaf(name, leaf.dtype, (layout.batch, self.times[layout.axis], *leaf.shape[1:]))
-                frames = self.padded[core.as_node(layout.frames)] = core.sum_all(layout.lengths)
-                self.padded[leaf] = core.pack(fed, layout.lengths, frames)
+                frames = self.replaced[core.as_node(layout.frames)] = core.sum_all(layout.lengths)
+                self.replaced[leaf] = core.pack(fed, layout.lengths, frames)
             self.inputs.append(Port(tensors[key], fed, source.default))
         if kind in ("sequence", "packed") and isinstance(layout, SequenceLayout):
             if layout.axis not in self.lengths_names:
                 self.lengths_names[layout.axis] = self._claim(f"{name}_lengths")
                 self.inputs.append(Port(self.lengths_names[layout.axis], layout.lengths))
+                if kind == "packed":
+                    self.replaced[layout.lengths] = CheckedLengths()(layout.lengths, core.as_node(layout.frames))
             tensors["lengths"] = self.lengths_names[layout.axis]
         return self._entry(source, tensors, source.shape, source.dtype)
 
@@ -171,6 +180,8 @@ class _Builder:
         inputs, outputs = tuple(map(self._add_input, sources)), tuple(map(self._add_output, sinks))
         described = Signature(inputs, outputs, mixes_batch, self.options.batch_size, self.options.streaming)
         interface = Interface(self.inputs, self.outputs, self._sizes(), described)
-        if self.padded:
-            interface.transform(lambda roots: substitute(roots, self.padded))
+        if self.replaced:
+            interface.transform(lambda roots: substitute(roots, self.replaced))
+        if self.options.batch_size:
+            interface.fix({self.boundary.batch: core.as_node(self.options.batch_size)})
         return interface

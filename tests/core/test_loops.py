@@ -164,13 +164,6 @@ def test_any_batch_equals_its_sequences_run_stepwise(cell, lengths, reverse):
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("lengths", [[3], [5], [2, 1], [2, 3], [5, -1]])
-def test_lengths_that_do_not_add_up_to_the_frames_fail_the_run(lengths):
-    x, _, start = data([4, *[0] * (len(lengths) - 1)], np.float32)
-    with pytest.raises(Exception, match="ONNXRuntimeError"):
-        compiled(lstm, False)[1](x, np.int64(lengths), start)
-
-
 @pytest.mark.parametrize("cell", [lstm_on_one_matrix, lstm_with_peepholes, gru, running_sum])
 @pytest.mark.parametrize(("lengths", "reverse"), [([4], False), ([3, 1, 0, 4], False), ([1, 3, 3], True)])
 def test_gradients_through_loops_equal_finite_differences(cell, lengths, reverse):

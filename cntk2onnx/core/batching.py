@@ -1,0 +1,102 @@
+"""Three ways to take a batch of packed sequences through a stepper. Each gives the final states, then the values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx import helper
+
+from cntk2onnx.core.emit import Emitter, tensor_type
+from cntk2onnx.core.index import flip, scatter_along, take, top_indices
+from cntk2onnx.core.loop import Loop
+from cntk2onnx.core.math import minimum
+from cntk2onnx.core.move import arange, concat, full, narrow, reshape, unsqueeze
+from cntk2onnx.core.node import BOOL, INT64, Node, as_node
+from cntk2onnx.core.sequences import longest, pack, starts
+from cntk2onnx.core.steps import Block, Stepper
+
+
+@dataclass(frozen=True)
+class Batching:
+    loop: Loop
+    stepper: Stepper
+    finals: Sequence[int]
+    """The carries whose final states are wanted."""
+
+    def one_sequence(self, op: Emitter) -> list[Node]:
+        loop, stepper = self.loop, self.stepper
+        scanned = [unsqueeze(x, 1) for x in stepper.scanned]
+        block = Block(loop.frames, loop.lengths.shape[0], scanned, stepper.per_sequence, loop.initials, loop.reverse)
+        states, values = stepper.run(op, block)
+        return [*(states[i] for i in self.finals), *(reshape(x, (loop.frames, *x.shape[2:])) for x in values)]
+
+    def padded(self, op: Emitter) -> list[Node]:
+        """One block for all sequences, for a stepper that heeds their lengths."""
+        loop, stepper = self.loop, self.stepper
+        batch, steps = loop.lengths.shape[0], longest(loop.lengths)
+        frames = minimum(unsqueeze(arange(steps), 1) + starts(loop.lengths), loop.frames - 1)
+        scanned = [take(x, frames) for x in stepper.scanned]
+        block = Block(steps, batch, scanned, stepper.per_sequence, loop.initials, loop.reverse, loop.lengths)
+        states, values = stepper.run(op, block)
+        cells = pack(unsqueeze(arange(batch), 1) + arange(steps) * batch, loop.lengths, loop.frames)
+        return [*(states[i] for i in self.finals), *(take(_merged(x), cells) for x in values)]
+
+    def ragged(self, op: Emitter) -> list[Node]:
+        """Sorts by length and starts a new block wherever a sequence ends, so that no padding is computed."""
+        loop, stepper, batch = self.loop, self.stepper, self.loop.lengths.shape[0]
+        order = top_indices(loop.lengths, batch)
+        lengths = take(loop.lengths, order)
+        first_frames = take(starts(loop.lengths), order) + (lengths - 1 if loop.reverse else 0)
+        shorter = narrow(concat([lengths, full([1], 0, INT64)], 0), 0, 1, batch)
+        last_rows = flip(_non_zero(op, lengths - shorter), 0)
+        plan = [last_rows + 1, take(shorter, last_rows), take(lengths - shorter, last_rows)]
+        per_sequence = [take(x, order) for x in stepper.per_sequence]
+        initials = [take(x, order) for x in loop.initials]
+        times = unsqueeze(arange(longest(loop.lengths)), 1) * (-1 if loop.reverse else 1)
+        for node in (first_frames, times, *plan, *per_sequence):
+            op.name(node)
+
+        body = op.subgraph()
+        turn, again = body.tensor_argument(INT64, ()), body.tensor_argument(BOOL, ())
+        states = [body.tensor_argument(x.dtype, x.shape) for x in initials]
+        rows, begin, steps = (body.wrap_size(body.Gather(column, unsqueeze(turn, 0))) for column in plan)
+        frames = narrow(times, 0, begin, steps) + narrow(first_frames, 0, 0, rows)
+        scanned = [take(x, frames) for x in stepper.scanned]
+        running, before = ([narrow(x, 0, 0, rows) for x in group] for group in (per_sequence, states))
+        after, values = stepper.run(body, Block(steps, rows, scanned, running, before))
+        for i in self.finals:  # The sequences that have ended keep their rows.
+            after[i] = concat([after[i], narrow(states[i], 0, rows, batch - rows)], 0)
+        pieces = [_merged(x) for x in ([frames, *values] if values else [])]
+        grown = []
+        for piece in pieces:
+            kind = helper.make_sequence_type_proto(tensor_type(piece.dtype, piece.shape))
+            grown.append((body.SequenceInsert(body.argument(kind), piece), kind))
+
+        empty = [op.SequenceConstruct(full((0, *x.shape[1:]), 0, x.dtype)) for x in pieces]
+        names = op.node(
+            "Loop",
+            [as_node(last_rows.shape[0]), None, *initials, *empty],
+            outputs=len(initials) + len(pieces),
+            body=body.finish([again, *after, *grown]),
+        )
+        finals = [take(op.wrap(names[i], initials[i].dtype, initials[i].shape), _inverse(order)) for i in self.finals]
+        joined = [
+            op.wrap(op.ConcatFromSequence(name, axis=0), x.dtype, (loop.frames, *x.shape[1:]))
+            for name, x in zip(names[len(initials) :], pieces, strict=True)
+        ]
+        return [*finals, *(take(x, _inverse(joined[0])) for x in joined[1:])]
+
+
+def _merged(x: Node) -> Node:
+    """[steps, rows, ...] to [steps * rows, ...]."""
+    return reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
+def _non_zero(op: Emitter, x: Node) -> Node:
+    found = op.Reshape(op.NonZero(x), op.vector([-1]))
+    return op.wrap(found, INT64, [op.wrap_size(op.Shape(found))])
+
+
+def _inverse(permutation: Node) -> Node:
+    return scatter_along(arange(permutation.shape[0]), permutation, permutation.shape[0])

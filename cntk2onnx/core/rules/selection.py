@@ -1,0 +1,58 @@
+"""Where is several times slower than arithmetic, and CNTK spells many activations with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cntk2onnx.core.emit import Emitted, Emitter
+from cntk2onnx.core.math import (
+    Elementwise,
+    cast,
+    gate,
+    greater,
+    guarded_power,
+    guarded_sqrt,
+    less,
+    multiply,
+    where,
+)
+from cntk2onnx.core.move import is_full_of
+from cntk2onnx.core.node import FLOAT64, Node, rebuild, topological
+from cntk2onnx.core.trigonometry import acos, asin, atanh
+
+
+def leaky_relu(node: Node, sole: Callable[[Node], bool]) -> Node | None:
+    """`slope * x if x < 0 else x`."""
+    if node.primitive is not where:
+        return None
+    condition, below, x = node.inputs
+    if condition.primitive is not less or condition.inputs[0] is not x or not is_full_of(condition.inputs[1], 0):
+        return None
+    if below.primitive is not multiply or x not in below.inputs or node.shape != x.shape or x.dtype == FLOAT64:
+        return None
+    return _prelu(x, below.inputs[below.inputs[0] is x])
+
+
+def _emit_prelu(op: Emitter, x: Node, slope: Node) -> Emitted:
+    if slope.array is not None and slope.array.size == 1:
+        return op.LeakyRelu(x, alpha=slope.array.item())
+    return op.PRelu(x, slope)
+
+
+_prelu = Elementwise(_emit_prelu, lambda x, slope: np.where(x < 0, slope * x, x))
+_STEEP = (guarded_sqrt, guarded_power, asin, acos, atanh)
+
+
+def multiply_gates(roots: Sequence[Node]) -> list[Node]:
+    """A ReLU must select its gradient only to stop an infinite one, which needs an op with an infinite slope."""
+    order = topological(roots)
+    if any(node.primitive in _STEEP for node in order):
+        return list(roots)
+
+    def multiplied(old: Node, node: Node) -> Node:
+        return node.inputs[0] * cast(greater(node.inputs[1], 0), node.dtype) if node.primitive is gate else node
+
+    copies = rebuild(order, {}, multiplied)
+    return [copies[root] for root in roots]
