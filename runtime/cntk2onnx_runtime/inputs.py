@@ -12,6 +12,7 @@ from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse, largest
 from cntk2onnx_runtime.values import BATCH_AXIS, PackedValue, is_resident, shape_of, to_array, unpad
 
 _HOST_ROWS, _LISTS = (np.ndarray, SparseRows), (list, tuple, np.ndarray)
+_INT32 = np.dtype(np.int32)
 _ORT_TYPES = {"float32": "tensor(float)", "float64": "tensor(double)"}
 
 
@@ -20,6 +21,9 @@ class Input:
 
     A value is first split into rows (samples: a dense array, token ids or sparse rows) and, for sequences, lengths.
     The rows are then put in the input's encoding, and last in its layout.
+
+    A small model's whole call takes 50 microseconds, and every NumPy function adds one or two. So the usual forms are
+    recognized first, and lengths are examined as Python lists.
     """
 
     def __init__(self, entry: Entry) -> None:
@@ -47,33 +51,32 @@ class Input:
             return 1, None
         rows, padded, lengths = self._split(value)
         if lengths is not None:
-            if not len(lengths):
+            sizes = lengths.tolist()
+            if not sizes:
                 raise ValueError("the batch is empty")
-            if np.count_nonzero(lengths) != len(lengths):
-                raise ValueError(f"sequence {lengths.argmin()} is empty")
+            if 0 in sizes:
+                raise ValueError(f"sequence {sizes.index(0)} is empty")
+            time = max(sizes)
             if not self._takes_sequences:
-                if largest(lengths) != 1:
+                if time != 1:
                     raise ValueError("the input has no sequence axis")
                 rows, padded, lengths = rows if padded is None else to_array(padded)[:, 0], None, None
         if padded is not None:
             assert lengths is not None
-            shape = shape_of(padded)
             # A model may take the longest length from the time axis, so spare padding has to go.
-            if layout == "sequence" and self._dense and shape[1] == largest(lengths):
+            if layout == "sequence" and self._dense and shape_of(padded)[1] == time:
                 tensors[names["values"]], tensors[names["lengths"]] = self._dense_tensor(padded, 2), lengths
-                return int(lengths.sum()), lengths
+                return sum(sizes), lengths
             rows = unpad(to_array(padded), lengths)
-        count = len(rows) if isinstance(rows, _HOST_ROWS) else shape_of(rows)[0]
+        count = (rows.shape if isinstance(rows, _HOST_ROWS) else shape_of(rows))[0]
         if not count:
             raise ValueError("the batch is empty")
         parts = self._encode_rows(rows)
         if self._needs_sequences:
             assert lengths is not None
             tensors[names["lengths"]] = lengths
-            if layout == "sequence":
-                parts = _padded(parts, count, lengths)
         for key, part in parts.items():
-            tensors[names[key]] = part
+            tensors[names[key]] = _padded(part, lengths, time) if layout == "sequence" else part
         return count, lengths
 
     def _encode_static(self, value: Any, tensors: dict[str, Any]) -> None:
@@ -94,17 +97,19 @@ class Input:
         """The value as (rows, None, lengths or None) or as (None, padded, lengths)."""
         if type(value) is list:
             return self._split_list(value)
+        if type(value) is PackedValue:  # `isinstance` is slow for an abstract base's subclass.
+            return self._split_packed(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return self._split_tensor(np.asarray(value), value.shape, value.dtype.kind)  # Not as an np.matrix.
+        if is_sparse(value):
+            rows, _ = self._whole_samples(SparseRows.of(value), None)
+            return rows, None, np.array([len(rows)], np.int64) if self._needs_sequences else None
         if isinstance(value, tuple) and _is_padded_pair(value):
             value = PackedValue.from_padded(*value)
         if isinstance(value, PackedValue):
             return self._split_packed(value)
         if isinstance(value, _LISTS):
             return self._split_list(value)
-        if is_sparse(value):
-            rows, _ = self._whole_samples(SparseRows.of(value), None)
-            return rows, None, np.array([len(rows)], np.int64) if self._needs_sequences else None
         if is_resident(value):
             return self._split_tensor(value, shape_of(value), "i" if "int" in value.data_type() else "f")
         array = np.asarray(value)
@@ -112,12 +117,12 @@ class Input:
 
     def _split_packed(self, value: PackedValue) -> tuple[Any, Any, Array | None]:
         rows, padded = value.held()
-        if not value.dynamic_axes:
+        if not (axes := value.dynamic_axes):
             return self._split(rows)
         lengths: Array | None = value.lengths
         if isinstance(rows, SparseRows):
             rows, lengths = self._whole_samples(rows, lengths)
-        if value.dynamic_axes == (BATCH_AXIS,) and not self._needs_sequences:
+        if not self._needs_sequences and axes == (BATCH_AXIS,):
             lengths = None
         return rows, padded, lengths
 
@@ -153,12 +158,13 @@ class Input:
             if self._rank or not self._needs_sequences:
                 return self._split_tensor(samples, samples.shape, samples.dtype.kind)
         else:
-            lengths = np.fromiter(map(len, items), np.int64, len(items))
-            if np.count_nonzero(lengths) != len(lengths):
+            sizes = list(map(len, items))
+            lengths = np.array(sizes, np.int64)
+            if 0 in sizes:
                 return None, None, lengths
             ids = first.ndim == 1 and not self._dense and first.dtype.kind in "iu"
-            if ids or first.ndim > self._rank or (self.entry.shape == (1,) and largest(lengths) > 1):
-                frames = np.asarray(np.concatenate(items))
+            if ids or first.ndim > self._rank or (self.entry.shape == (1,) and max(sizes) > 1):
+                frames = first if len(items) == 1 else np.asarray(np.concatenate(items))
                 if ids and first.shape == self.entry.shape and (lengths == len(first)).all():
                     self._refuse_if_one_hot(frames)
                 return frames, None, lengths
@@ -174,11 +180,10 @@ class Input:
     def _whole_samples(self, rows: SparseRows, lengths: Array | None) -> tuple[SparseRows, Array | None]:
         """A matrix has a row per flattened sample or, as CNTK has it, rows as wide as the sample's last axis."""
         width = rows.shape[1]
-        if self._size is None and self._rank != 1:
-            raise ValueError("a sparse matrix does not tell the size of a free dimension")
-        if self._size in (width, None):
+        if width == self._size or self.entry.shape == (None,):
             return rows, lengths
-        assert self._size is not None
+        if self._size is None:
+            raise ValueError("a sparse matrix does not tell the size of a free dimension")
         if self.entry.shape[-1:] != (width,):
             raise ValueError(f"the rows are {width} wide, not {self._size}")
         group = self._size // width
@@ -200,10 +205,10 @@ class Input:
             if rows.ndim == 1 and rows.dtype.kind in "iu":
                 return self._encode_ids(rows)
             rows = SparseRows.from_dense(self._dense_tensor(rows, 1).reshape(len(rows), -1))
-        if self.entry.encoding == "ids":
-            return {"indices": _one_hot_ids(rows)}
         indices, values = rows.tables()
-        return {"indices": indices.astype(np.int64, copy=False), "values": self._numbers(values)}
+        if self.entry.encoding == "ids":
+            return {"indices": _one_hot_ids(indices, values)}
+        return {"indices": indices, "values": self._numbers(values)}
 
     def _encode_ids(self, ids: Array) -> dict[str, Any]:
         if self._size is None:
@@ -257,14 +262,14 @@ def describe(value: Any) -> str:
     return repr(value) if isinstance(value, PackedValue) else f"a value of type {type(value).__name__}"
 
 
-def _padded(parts: dict[str, Any], count: int, lengths: Array) -> dict[str, Array]:
+def _padded(frames: Any, lengths: Any, time: int) -> Array:
     """Input padding may hold anything, so the frames that follow fill it: one gather, and nothing to clear."""
-    batch, time = len(lengths), largest(lengths)
-    arrays = {key: part.numpy() if is_resident(part) else part for key, part in parts.items()}
-    if batch * time == count:
-        return {key: array.reshape(batch, time, *array.shape[1:]) for key, array in arrays.items()}
-    frames = (lengths.cumsum() - lengths)[:, None] + np.arange(time)
-    return {key: array.take(frames, axis=0, mode="clip") for key, array in arrays.items()}
+    array = frames if type(frames) is np.ndarray else to_array(frames)
+    if len(lengths) == 1:
+        return array[None]
+    if len(lengths) * time == len(array):
+        return array.reshape(len(lengths), time, *array.shape[1:])
+    return array.take((lengths.cumsum() - lengths)[:, None] + np.arange(time), axis=0, mode="clip")
 
 
 def _is_padded_pair(value: tuple[Any, ...]) -> bool:
@@ -276,15 +281,15 @@ def _is_padded_pair(value: tuple[Any, ...]) -> bool:
 
 def _check_range(indices: Array, size: int) -> None:
     # Seen as unsigned, a negative index is a huge one, so one pass finds both faults.
-    if largest(indices.astype(np.uint64)) >= size:
+    unsigned = indices.view(np.uint32) if indices.dtype == _INT32 and size <= 2**31 else indices.astype(np.uint64)
+    if largest(unsigned) >= size:
         raise ValueError(f"index {indices[(indices < 0) | (indices >= size)][0]} is outside 0 to {size - 1}")
 
 
-def _one_hot_ids(rows: SparseRows) -> Array:
-    if not rows.has_one_per_row or np.count_nonzero(rows.data != 1):
-        indices, values = rows.tables()
-        wrong = (np.count_nonzero(values, axis=1) != 1) | (values.sum(1) != 1)
-        if wrong.any():
-            raise ValueError(f"row {wrong.argmax()} is not one-hot, and the model was exported to take token ids")
-        return np.asarray(indices[values != 0], np.int64)
-    return rows.indices.astype(np.int64, copy=False)
+def _one_hot_ids(indices: Array, values: Array) -> Array:
+    if values.shape[1] == 1 and not np.count_nonzero(values != 1):
+        return indices.ravel()
+    wrong = (np.count_nonzero(values, axis=1) != 1) | (values.sum(1) != 1)
+    if wrong.any():
+        raise ValueError(f"row {wrong.argmax()} is not one-hot, and the model was exported to take token ids")
+    return np.asarray(indices[values != 0])

@@ -43,6 +43,7 @@ class Session:
         self._backend = backend
         self._inputs = {entry.name: Input(entry) for entry in signature.inputs if entry.role not in _CARRIED_ROLES}
         self._outputs = [entry for entry in signature.outputs if entry.role not in _CARRIED_ROLES]
+        self._result_tensors = tuple(entry.tensors["values"] for entry in self._outputs)
         self._state_inputs = {
             entry.name: Input(entry)
             for entry in signature.inputs
@@ -68,7 +69,7 @@ class Session:
         With `keep_on_device` the arrays are OrtValues on the session's device, which any session takes as inputs.
         """
         tensors, lengths = self._encode(inputs)
-        return self._decode(self._execute(tensors, self._result_tensors(keep_on_device)), lengths)
+        return self._decode(self._execute(tensors, self._result_tensors if keep_on_device else ()), lengths)
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         """Raises the InputError that `run` would, without running."""
@@ -93,22 +94,22 @@ class Session:
         """Sets the random and assigned state. Whatever `state` leaves out returns to the file's value."""
         if unknown := [name for name in state if name not in self._state_inputs]:
             raise InputError(f"the model has no state {quoted(unknown)}; its state is {quoted(self._state_inputs)}")
-        tensors: dict[str, Any] = {}
+        arrays: dict[str, Any] = {}
         for name, variable in self._state_inputs.items():
-            if name in state:
-                variable.encode(state[name], tensors)
-            elif variable.entry.role == "rng":
-                tensors[variable.entry.tensors["values"]] = _saved_rng(variable.entry)
-        arrays = {name: _array(tensor, copy) for name, tensor in tensors.items()}
+            tensor = variable.entry.tensors["values"]
+            if name not in state:
+                if variable.entry.role == "rng":
+                    arrays[tensor] = _saved_rng(variable.entry)
+            elif not copy and tensor in self._state and state[name] is self._state.get(tensor):
+                arrays[tensor] = state[name]  # A training loop hands back what it was given, on every step.
+            else:
+                variable.encode(state[name], arrays)
+                arrays[tensor] = _array(arrays[tensor], copy)
         with self._lock:
             self._state = arrays
 
     def _encode(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Lengths]:
-        if not isinstance(inputs, Mapping):
-            raise InputError(
-                f"inputs are a dictionary with the keys {quoted(self._inputs)}, not {type(inputs).__name__}"
-            )
-        if inputs.keys() != self._inputs.keys():
+        if type(inputs) is not dict or inputs.keys() != self._inputs.keys():
             inputs = self._by_name(inputs)
         tensors: dict[str, Any] = {}
         lengths: Lengths = {}
@@ -124,16 +125,21 @@ class Session:
                     f"input {entry.name!r} got a batch of {batch}, "
                     f"but the model was exported for a batch of {self.signature.batch_size}"
                 )
-            if entry.layout != "frames":
-                _agree(sizes, None, batch, entry, "a batch of {}")
+            if entry.layout != "frames" and sizes.setdefault(None, (batch, entry.name))[0] != batch:
+                raise _disagreement(entry, batch, *sizes[None], "a batch of {}")
+            axis = entry.axis or ""
             if given is not None and lengths.setdefault(entry.axis, given) is not given:
-                _check_same_lengths(entry, given, lengths[entry.axis], sizes[entry.axis or ""][1])
-            if entry.layout != "batch":
-                _agree(sizes, entry.axis or "", rows, entry, "{} frames")
+                _check_same_lengths(entry, given, lengths[entry.axis], sizes[axis][1])
+            if entry.layout != "batch" and sizes.setdefault(axis, (rows, entry.name))[0] != rows:
+                raise _disagreement(entry, rows, *sizes[axis], "{} frames")
         return tensors, lengths
 
     def _by_name(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The less usual keys: an input's id, and its lengths tensor beside padded data."""
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"inputs are a dictionary with the keys {quoted(self._inputs)}, not {type(inputs).__name__}"
+            )
         named, unused, missing = {}, dict.fromkeys(inputs), []
         for entry in (model_input.entry for model_input in self._inputs.values()):
             key = entry.name if entry.name in inputs else entry.id
@@ -154,15 +160,12 @@ class Session:
             raise InputError(f"{' and '.join(faults)}; the model takes {quoted(self._inputs)}")
         return named
 
-    def _result_tensors(self, wanted: bool) -> list[str]:
-        return [entry.tensors["values"] for entry in self._outputs] if wanted else []
-
-    def _execute(self, tensors: dict[str, Any], resident: list[str]) -> Mapping[str, Any]:
+    def _execute(self, tensors: dict[str, Any], resident: tuple[str, ...]) -> Mapping[str, Any]:
         if not self._state_inputs:
             return self._backend.run(tensors, resident)
         # On the CPU, arrays already share ONNX Runtime's memory in both directions.
         if self.device != "cpu":
-            resident = [*resident, *self._carried.values()]
+            resident += tuple(self._carried.values())
         with self._lock:
             results = self._backend.run(self._state | tensors, resident)
             self._state.update((name, results[output]) for name, output in self._carried.items())
@@ -196,9 +199,9 @@ class Stream:
         """Takes the next frames of every sequence, as `Session.run` takes whole ones."""
         session = self._session
         tensors, lengths = session._encode(chunks)
-        resident = session._result_tensors(keep_on_device)
+        resident = session._result_tensors if keep_on_device else ()
         if session.device != "cpu":
-            resident += self._carried.values()
+            resident += tuple(self._carried.values())
         with self._lock:
             if self._state and lengths:
                 before, now = shape_of(next(iter(self._state.values())))[0], len(next(iter(lengths.values())))
@@ -215,7 +218,8 @@ class Stream:
 
 
 def _array(tensor: Any, copy: bool) -> Array:
-    return to_array(tensor).copy() if copy else to_array(tensor)
+    array = tensor if type(tensor) is np.ndarray else to_array(tensor)
+    return array.copy() if copy else array
 
 
 def _saved_rng(entry: Entry) -> Array:
@@ -223,10 +227,8 @@ def _saved_rng(entry: Entry) -> Array:
     return np.array([number % 2**64 for number in entry.initial or (0, 0)], np.uint64).view(np.int64)
 
 
-def _agree(sizes: dict[str | None, tuple[int, str]], axis: str | None, size: int, entry: Entry, unit: str) -> None:
-    wanted, other = sizes.setdefault(axis, (size, entry.name))
-    if size != wanted:
-        raise InputError(f"input {entry.name!r} got {unit.format(size)}, but {other!r} got {unit.format(wanted)}")
+def _disagreement(entry: Entry, size: int, wanted: int, other: str, unit: str) -> InputError:
+    return InputError(f"input {entry.name!r} got {unit.format(size)}, but {other!r} got {unit.format(wanted)}")
 
 
 def _check_same_lengths(entry: Entry, given: Array, wanted: Array, other: str) -> None:

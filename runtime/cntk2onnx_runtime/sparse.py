@@ -46,7 +46,7 @@ class SparseRows:
         """The rows of equally wide sparse matrices end to end, and how many rows each matrix has."""
         if len(matrices) == 1:
             rows = SparseRows.of(matrices[0])
-            return rows, np.array([len(rows)], np.int64)
+            return rows, np.array(rows.shape[:1], np.int64)
         try:
             matrices = [matrix.tocsr() for matrix in matrices]
         except AttributeError:
@@ -72,7 +72,8 @@ class SparseRows:
             return matrix
         matrix = matrix.tocsr()
         pointers = matrix.indptr
-        return SparseRows(pointers[1:] - pointers[:-1], matrix.indices, matrix.data, matrix.shape[-1])
+        counts = pointers[1:] if len(pointers) == 2 else pointers[1:] - pointers[:-1]
+        return SparseRows(counts, matrix.indices, matrix.data, matrix.shape[-1])
 
     @staticmethod
     def from_dense(matrix: Array) -> SparseRows:
@@ -86,10 +87,6 @@ class SparseRows:
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.data.dtype
-
-    @property
-    def has_one_per_row(self) -> bool:
-        return len(self.indices) == len(self.counts) == np.count_nonzero(self.counts)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -119,10 +116,12 @@ class SparseRows:
 
     def tables(self) -> tuple[Array, Array]:
         """Indices and values as [rows, k] tables, as the `sparse` encoding has them. Unused slots hold zeros."""
-        if self.has_one_per_row:
-            return self.indices[:, None], self.data[:, None]
-        used = np.arange(max(largest(self.counts), 1)) < self.counts[:, None]
-        indices, values = np.zeros(used.shape, np.int64), np.zeros(used.shape, self.dtype)
+        shape = rows, slots = self.shape[0], largest(self.counts) or 1
+        if rows * slots == len(self.indices):  # One-hot rows, or a single row.
+            return self.indices.astype(np.int64).reshape(shape), self.data.reshape(shape)
+        narrow = np.min_scalar_type(slots)  # Several times as fast to compare.
+        used = np.arange(slots, dtype=narrow) < self.counts.astype(narrow)[:, None]
+        indices, values = np.zeros(shape, np.int64), np.zeros(shape, self.dtype)
         indices[used], values[used] = self.indices, self.data
         return indices, values
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, overload
 
 import numpy as np
@@ -254,10 +254,12 @@ class PackedValue(Sequence[Any]):
         return self.frames_of(index, index + 1)
 
     def __iter__(self) -> Iterator[Any]:
-        frames, _ = self._on_host()
-        if frames is None or not self._has_sequence_axis:
+        frames, padded = self._on_host()
+        if frames is None:
+            return (padded[index, :length] for index, length in enumerate(self.lengths.tolist()))
+        if not self._has_sequence_axis:
             return (self[index] for index in range(len(self)))
-        return (frames[start:stop] for start, stop in pairwise(offsets(self.lengths).tolist()))
+        return (frames[start:stop] for start, stop in pairwise(accumulate(self.lengths.tolist(), initial=0)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedValue._unchecked, (*self._on_host(), self._lengths, self._dynamic_axes, self._read_only)
