@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -137,13 +138,14 @@ class _Conversion:
         random = {function.uid: function for function in built_in.attributes}
         self._drawing = [random[uid] for uid in context.saved_rng]
         self._summed = request.summed
+        carried = set(self._carried.values())
+        self._folded = [x for x in built_in.values if x not in carried]
+        self._folded_values = [built_in.values[x] for x in self._folded]
         self._offset = 0
 
     def outdated(self, state: Snapshot) -> bool:
-        carried = set(self._carried.values())
-        return any(
-            state.values[x] is not value and x not in carried for x, value in self.built_in.values.items()
-        ) or any(
+        values = map(state.values.__getitem__, self._folded)
+        return any(map(operator.is_not, values, self._folded_values)) or any(
             {**state.attributes[f], "rngOffset": 0} != {**attributes, "rngOffset": 0}
             for f, attributes in self.built_in.attributes.items()
         )
@@ -154,7 +156,8 @@ class _Conversion:
             first = state.attributes[self._drawing[0]]
             self._offset = first.get("rngOffset", 0)
             carried[name] = np.array([first.get("rngSeed", 0), self._offset], np.uint64).view(np.int64)
-        self._session.restore_state(carried, copy=False)  # A graph's arrays are never written into.
+        if carried:
+            self._session.restore_state(carried, copy=False)  # A graph's arrays are never written into.
         inputs = {name: arguments[x] for name, x in self._fed.items()}
         inputs |= dict.fromkeys(self._root_gradient, 1.0 if self._summed else root_gradient)
         return list(self._session.run(inputs).values())[self._skipped :]

@@ -58,18 +58,25 @@ class BackPropState:
 
 class Runnable:
     node: model.Function
+    _final_arguments: list[model.Variable] | None = None
 
     @functools.cached_property
     def _programs(self) -> dict[Request, Program]:
         return {}
 
     def _program(self, request: Request) -> Program:
-        if request not in self._programs:
-            self._programs[request] = Program(replace(request, scope=tuple(self.node.outputs)))
-        return self._programs[request]
+        if (program := self._programs.get(request)) is None:
+            program = self._programs[request] = Program(replace(request, scope=tuple(self.node.outputs)))
+        return program
 
     def _arguments(self) -> list[model.Variable]:
-        return [x for x in search.leaves(self.node) if x.kind not in STORED]
+        """A graph without placeholders cannot change, so it is searched once and not on every `eval`."""
+        if self._final_arguments is not None:
+            return self._final_arguments
+        arguments = [x for x in search.leaves(self.node) if x.kind not in STORED]
+        if all(x.kind == model.Kind.INPUT for x in arguments):
+            self._final_arguments = arguments
+        return arguments
 
     def bind(self, arguments: Any) -> dict[model.Variable, Any]:
         """The data for each input, from a dictionary by variable or name, or from the data of the only input."""
@@ -108,7 +115,8 @@ class Runnable:
         as_numpy: bool = True,
     ) -> tuple[BackPropState | None, Results]:
         """A state for `backward`, and the outputs' values. With `keep_for_backward` it runs in training mode."""
-        wanted, kept = variables_of(self if outputs is None else outputs), variables_of(keep_for_backward or ())
+        wanted = variables_of(self if outputs is None else outputs)
+        kept = variables_of(keep_for_backward) if keep_for_backward else []
         computed, data = tuple(dict.fromkeys(wanted + kept)), self.bind(arguments)
         snapshot, values = self._program(Request(computed, training=bool(kept))).run(data)
         results = results_of(computed[: len(set(wanted))], values, as_numpy)
@@ -170,7 +178,7 @@ def _add(a: Any, b: Any) -> Any:
 
 
 def results_of(variables: Sequence[model.Variable], values: Sequence[Any], as_numpy: bool) -> Results:
-    def shown(value: Any) -> Any:
-        return Value(value) if not as_numpy else list(value) if isinstance(value, PackedValue) else value
-
-    return Results((Variable.of(x), shown(value)) for x, value in zip(variables, values, strict=False))
+    results = Results()
+    for x, value in zip(variables, values, strict=False):
+        results[Variable.of(x)] = Value(value) if not as_numpy else list(value) if type(value) is PackedValue else value
+    return results
