@@ -18,6 +18,8 @@ from cntk2onnx.core.node import FLOAT64, Array, Node, Primitive, constant, loop_
 from cntk2onnx.core.steps import Block
 
 _ACTIVATIONS: dict[Primitive, str] = {tanh: "Tanh", relu: "Relu", sigmoid: "Sigmoid"}
+_ACTIVATION_COST = 400
+"""For one hidden unit, in multiply-adds."""
 
 
 @dataclass
@@ -56,7 +58,7 @@ class CellStepper:
         self._weights = {
             key: constant(a[None], hidden.dtype, f"{equations.op_type}_{key}") for key, a in arrays.items()
         }
-        self.weight_count = arrays["W"].size + arrays["R"].size
+        self.frame_cost = arrays["W"].size + arrays["R"].size + _ACTIVATION_COST * size
         rows = [broadcast(reshape(x, (x.shape[0], width(x) or 0)), (loop.frames, width(x) or 0)) for x in sources]
         self.scanned = [concat(rows, 1)]
         self.per_sequence: list[Node] = []

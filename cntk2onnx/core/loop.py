@@ -14,6 +14,7 @@ from typing import ClassVar
 
 from cntk2onnx.core.move import broadcast
 from cntk2onnx.core.node import Carry, Dim, DType, Node, Primitive, Type, as_nodes, loop_body, rebuild
+from cntk2onnx.errors import GraphError
 
 
 def carry(dtype: DType, shape: Sequence[Dim]) -> Node:
@@ -71,6 +72,8 @@ class Loop:
         """Initial values broadcast to [batch, ...] and updates to [frames, ...]."""
         initials = [broadcast(x, (lengths.shape[0], *c.shape[1:])) for x, c in zip(initials, carries, strict=True)]
         updates = [x if _alike(x, c) else broadcast(x, c.shape) for x, c in zip(updates, carries, strict=True)]
+        if any(node.shape[:1] != carries[0].shape[:1] for node in loop_body(updates)):
+            raise GraphError("its recurrence combines the samples of a batch")
         return Loop(Recur(reverse)(lengths, *carries, *initials, *updates))
 
     def values(self, nodes: Sequence[Node]) -> list[Node]:

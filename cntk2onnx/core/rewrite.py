@@ -17,6 +17,7 @@ BEFORE_GRADIENTS: Passes = (
         sequences.spread_last,
         sparse.sparse_product,
         sparse.sparse_dot,
+        linear.whole_image_product,
         linear.hoist_product,
         linear.scale_weights,
         linear.merge_biases,

@@ -14,7 +14,7 @@ from cntk2onnx.core.emit import Branch, Emitted, Emitter, Pick
 from cntk2onnx.core.loop import EveryStep, FinalState, Loop, Recur
 from cntk2onnx.core.math import equal, greater, less, logical_and
 from cntk2onnx.core.move import reshape
-from cntk2onnx.core.node import BOOL, Node, Primitive, Type, as_node, as_nodes, redirect, topological
+from cntk2onnx.core.node import BOOL, INT64, Node, Primitive, Type, as_node, as_nodes, redirect, topological
 from cntk2onnx.core.reduce import reduce_min
 from cntk2onnx.core.sequences import longest
 from cntk2onnx.core.steps import ScanStepper
@@ -94,7 +94,7 @@ class Run(Primitive):
             return lambda branch: [result for plan in plans for result in way(plan, branch)]
 
         def several(branch: Emitter) -> Sequence[Node]:
-            spare_frames = min(_BLOCK_OVERHEAD // x.weight_count if isinstance(x, CellStepper) else 0 for x in steppers)
+            spare_frames = min(_BLOCK_OVERHEAD // x.frame_cost if isinstance(x, CellStepper) else 0 for x in steppers)
             if not spare_frames:
                 return each(Batching.ragged)(branch)
             # On an empty sequence, the kernels give zeros instead of the initial state.
@@ -102,5 +102,7 @@ class Run(Primitive):
             cheap = logical_and(less((longest(lengths) - spare_frames) * batch, frames), none_empty)
             return branch.choose(cheap, each(Batching.padded), each(Batching.ragged))
 
-        single = logical_and(equal(batch, 1), greater(frames, 0))
+        # Counting the lengths, which one sequence has no other use for, keeps their check in every branch.
+        count = batch if batch.array is not None else op.wrap(op.Size(lengths), INT64, ())
+        single = logical_and(equal(count, 1), greater(frames, 0))
         return tuple(map(op.name, op.choose(single, each(Batching.one_sequence), several)))

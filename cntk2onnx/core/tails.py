@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cntk2onnx.core.convolution import Convolve
 from cntk2onnx.core.index import ArgExtreme, TopIndices
 from cntk2onnx.core.math import (
     divide,
@@ -27,7 +28,7 @@ def keep_sigmoid_tails(roots: Sequence[Node]) -> list[Node]:
     for node in reversed(order):
         primitive = node.primitive
         magnifies = primitive in _MAGNIFYING or node.dtype == BOOL or isinstance(primitive, ArgExtreme | TopIndices)
-        hides = primitive is sigmoid or isinstance(primitive, MatMul) or primitive.binds_carries
+        hides = primitive is sigmoid or isinstance(primitive, MatMul | Convolve) or primitive.binds_carries
         if magnifies or (node in exposed and not hides):
             exposed.update(node.inputs)
     copies = rebuild(

@@ -115,7 +115,8 @@ def position(axis: Axis, rank: int) -> int:
 
 def align(*operands: Operand) -> list[Operand]:
     """The operands on one layout and level. Static values keep their single row, which broadcasts."""
-    layout = max((x.layout for x in operands), key=level_of)
+    # Two layouts of one axis are checked against each other, which cannot be done on the rows of a single step.
+    layout = max(operands, key=lambda x: (level_of(x.layout), x.value.in_loop)).layout
     level = max(x.level for x in operands)
     return [Operand(_rows_for(x, layout, level), layout, level) for x in operands]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from cntk2onnx import core
@@ -94,6 +96,10 @@ def reconcile_dynamic_axis(call: Call, x: Operand, like: Operand) -> Operand:
     if x.level != Level.FRAME or x.layout == layout:
         return Operand(x.value, layout, x.level)
     old = x.sequences
+    if x.value.in_loop and isinstance(layout, SequenceLayout):
+        return Operand.of(
+            x.value, replace(old, axis=layout.axis)
+        )  # It keeps its loop's rows; what it meets is checked.
     single = core.all_true(core.equal(old.lengths, 1))
     if not isinstance(layout, SequenceLayout):
         value = core.require(x.value, single, "each sequence must have one frame")
