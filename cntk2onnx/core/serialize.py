@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from cntk2onnx.core.emit import Emitter, Graph, Instruction, Shared
 from cntk2onnx.core.node import FLOAT16, FLOAT32, Dim, Node, Port
+from cntk2onnx_custom_ops import function_protos
 
 OPSET, IR_VERSION = 18, 8
 
@@ -47,11 +48,8 @@ def to_onnx(inputs: Sequence[Port], outputs: Sequence[Port], sizes: Mapping[Node
 
 def _add_functions(model: onnx.ModelProto, given: list[onnx.FunctionProto], calls: list[tuple[str, str]]) -> None:
     model.functions.extend(given)
-    ours = [call for call in calls if call not in {(f.domain, f.name) for f in given}]
-    if ours:
-        import cntk2onnx_custom_ops  # It loads onnxscript, which takes longer than converting most models.
-
-        model.functions.extend(cntk2onnx_custom_ops.function_protos(ours))
+    defined = {(function.domain, function.name) for function in given}
+    model.functions.extend(function_protos(call for call in calls if call not in defined))
     model.opset_import.add(domain="", version=OPSET)
     for domain in dict.fromkeys(function.domain for function in model.functions):
         model.opset_import.add(domain=domain, version=1)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
+import copy
+import functools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ SEQUENCES = "cntk2onnx.sequences"
 
 DOMAINS = {HARDMAX: 1, SAMPLING: 1, SEQUENCES: 1}
 """The version of each domain."""
+COMPILED = Path(__file__).with_name("compiled.onnxtxt")
 
 
 def function_protos(calls: Iterable[tuple[str, str]]) -> list[onnx.FunctionProto]:
@@ -35,19 +38,19 @@ def function_protos(calls: Iterable[tuple[str, str]]) -> list[onnx.FunctionProto
 
 
 def _function_proto(domain: str, name: str) -> onnx.FunctionProto:
-    import onnxscript
-
     if domain not in DOMAINS:
         raise ValueError(f"There is no custom domain {domain!r}; the domains are {', '.join(DOMAINS)}.")
-    # Importing a module compiles its scripts, so only the domains in use are imported.
-    module = importlib.import_module(f"{__package__}.{domain.rpartition('.')[2]}")
-    script = getattr(module, name, None)
-    if not isinstance(script, onnxscript.OnnxFunction):
+    if (domain, name) not in _library():
         raise ValueError(f"The domain {domain} has no op {name!r}.")
-    function: onnx.FunctionProto = script.to_function_proto()
-    # onnxscript reads a bare annotation such as INT64 as a scalar, and IR version 8 has no such field.
-    function.ClearField("value_info")
-    for node in function.node:
+    return copy.deepcopy(_library()[domain, name])
+
+
+@functools.cache
+def _library() -> dict[tuple[str, str], onnx.FunctionProto]:
+    import onnx.parser
+
+    functions = onnx.parser.parse_model(COMPILED.read_text(encoding="utf-8")).functions
+    for node in (node for function in functions for node in function.node):
         # ONNX has no assertion. A runtime reports the name of the node that failed, so the name is the message.
         node.name = node.output[0]
-    return function
+    return {(function.domain, function.name): function for function in functions}

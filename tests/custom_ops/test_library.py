@@ -1,23 +1,52 @@
-import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import onnx
-import onnxscript
 import pytest
 
 from cntk2onnx_custom_ops import DOMAINS, SEQUENCES, function_protos
+from cntk2onnx_custom_ops.compiler import scripts
+from cntk2onnx_custom_ops.library import COMPILED
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def calls():
-    modules = [importlib.import_module(domain.replace("cntk2onnx", "cntk2onnx_custom_ops")) for domain in DOMAINS]
-    members = [member for module in modules for member in vars(module).values()]
-    return [(member.opset.domain, member.name) for member in members if isinstance(member, onnxscript.OnnxFunction)]
+    return [(script.opset.domain, script.name) for script in scripts()]
+
+
+def meaning(body, written_names, outer=None):
+    """A hash of what it computes. onnxscript makes up names, and orders a loop's states by their hashes."""
+    values = {name: hash(name) for name in body.input} if outer is None else outer | {x.name: 0 for x in body.input}
+
+    def plain(attribute):
+        if attribute.HasField("g"):
+            return meaning(attribute.g, written_names, values)
+        if attribute.HasField("t"):
+            array = onnx.numpy_helper.to_array(attribute.t)
+            return array.dtype.name, array.shape, array.tobytes()
+        return repr(onnx.helper.get_attribute_value(attribute))
+
+    for node in body.node:
+        inputs = [values[name] if name else 0 for name in node.input]
+        if node.op_type == "Loop":
+            inputs[2:] = sorted(inputs[2:])
+        attributes = frozenset((attribute.name, plain(attribute)) for attribute in node.attribute)
+        label = frozenset(written_names.intersection(node.output))
+        values |= dict.fromkeys(node.output, hash((node.domain, node.op_type, *inputs, attributes, label)))
+    return hash(tuple(sorted(values[getattr(x, "name", x)] for x in body.output)))
+
+
+def test_the_compiled_text_is_what_the_scripts_say(calls):
+    advice = "run `python -m cntk2onnx_custom_ops.compiler`"
+    shipped = onnx.parser.parse_model(COMPILED.read_text("utf-8")).functions
+    assert [(function.domain, function.name) for function in shipped] == calls, advice
+    for script, function in zip(scripts(), shipped, strict=True):
+        names = set(script.function.__code__.co_varnames)
+        assert meaning(function, names) == meaning(script.to_function_proto(), names), advice
 
 
 def test_callees_come_first_and_once():
