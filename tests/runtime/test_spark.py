@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 
 import numpy as np
@@ -14,6 +15,7 @@ import cntk2onnx
 from cntk2onnx_runtime import InputError, Session, SetupError
 from cntk2onnx_runtime.columns import InputColumn, OutputColumn
 from cntk2onnx_runtime.spark import Scorer, score
+from tests.doc_examples import run_examples
 from tests.runtime import models
 
 EXAMPLE = "conformance/cases/example/model.cntk"
@@ -22,6 +24,8 @@ EXAMPLE = "conformance/cases/example/model.cntk"
 @pytest.fixture(scope="module")
 def spark(tmp_path_factory):
     """Two executor processes. They have to fetch the model, as on a real cluster."""
+    if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Spark needs Java, and there is none")
     folder = tmp_path_factory.mktemp("spark")
     settings = {
         "spark.driver.host": "127.0.0.1",
@@ -86,6 +90,12 @@ def test_two_executors_give_the_results_of_a_session_and_load_the_model_once(spa
     # Each executor has a folder of its own, and one worker that has stayed alive.
     workers = {row[0] for row in spark.range(8, numPartitions=8).select(loads("id")).collect()}
     assert [worker.split()[-1] for worker in workers] == ["1", "1"]
+
+
+def test_the_manual(spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = run_examples("spark.md")["tagged"].collect()
+    assert sorted((row.id, np.shape(row.tags)) for row in rows) == [(1, (3, 3)), (2, (2, 3))]
 
 
 def test_ml_vectors_and_a_file_that_changes(spark, saved):
