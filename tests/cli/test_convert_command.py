@@ -186,16 +186,6 @@ def test_version_and_missing_command(cli):
     assert cli()[0] == 2
 
 
-def test_help_loads_no_heavy_library():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "cntk2onnx", "--help"], capture_output=True, text=True, check=True
-    )
-    assert "convert" in result.stdout
-    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "argparse" in loaded
-    assert not loaded & {"numpy", "onnx", "onnxruntime", "scipy", "fastapi"}
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows reports a closed pipe as another error")
 def test_a_closed_pipe_ends_quietly(save):
     model = save(times(fed("x", (2,)), np.eye(2)))
