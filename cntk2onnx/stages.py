@@ -1,10 +1,12 @@
-"""Runs an ONNX graph that calls Python, by cutting it into stages around the calls."""
+"""Loads a translation into ONNX Runtime. A graph that calls Python is cut into stages around the calls."""
 
 from __future__ import annotations
 
+import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,11 @@ import onnx
 from onnx import helper
 
 from cntk2onnx.core.foreign import PYTHON_DOMAIN, PythonCall, python_calls
-from cntk2onnx.onnx_file import graphs_in
+from cntk2onnx.onnx_file import graphs_in, is_large, write_onnx
 from cntk2onnx.translate.export import emit, interface_of
 from cntk2onnx.translate.translation import Translation
 from cntk2onnx_runtime.backend import Backend, OrtBackend
-from cntk2onnx_runtime.signature import METADATA_KEY, Signature
+from cntk2onnx_runtime.signature import Signature
 from cntk2onnx_runtime.values import to_array
 
 
@@ -25,7 +27,17 @@ def backend_of(translation: Translation, device: str = "cpu", threads: int | Non
     interface = interface_of(translation)
     calls = python_calls(port.node for port in interface.outputs)
     model = emit(interface)
-    return StagedBackend(model, calls, device, threads) if calls else OrtBackend(model, device, threads)
+    return StagedBackend(model, calls, device, threads) if calls else _load(model, device, threads)
+
+
+def load_through_file(model: onnx.ModelProto, device: str, threads: int | None) -> OrtBackend:
+    """It works for a model of any size, and leaves no serialized copy in the session's memory."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        return OrtBackend(write_onnx(model, Path(folder, "model.onnx"))[0], device, threads)
+
+
+def _load(model: onnx.ModelProto, device: str, threads: int | None) -> OrtBackend:
+    return (load_through_file if is_large(model) else OrtBackend)(model, device, threads)
 
 
 class StagedBackend:
@@ -34,7 +46,7 @@ class StagedBackend:
     def __init__(
         self, model: onnx.ModelProto, calls: Iterable[PythonCall], device: str = "cpu", threads: int | None = None
     ) -> None:
-        self.signature = Signature.from_json(next(p.value for p in model.metadata_props if p.key == METADATA_KEY))
+        self.signature = Signature.of(model)
         self._functions = {call.op_type: call.function for call in calls}
         self._outputs = [output.name for output in model.graph.output]
 
@@ -103,15 +115,15 @@ class _Stage:
         if self._idle:
             return {}
         with self._lock:
-            self._backend = self._backend or self._load(values)
+            self._backend = self._backend or self._load_for(values)
         return self._backend.run({name: values[name] for name in self._inputs if name in values})
 
-    def _load(self, values: Mapping[str, Any]) -> OrtBackend:
+    def _load_for(self, values: Mapping[str, Any]) -> OrtBackend:
         inputs = self._model.graph.input
         del inputs[len(self._inputs) - len(self._crossing) :]  # An earlier attempt may have failed.
         for name in self._crossing:
             kind = helper.np_dtype_to_tensor_dtype(values[name].dtype)
             inputs.append(helper.make_tensor_value_info(name, kind, [None] * np.ndim(values[name])))
-        backend = OrtBackend(self._model, self._device, self._threads)
+        backend = _load(self._model, self._device, self._threads)
         self._model.Clear()
         return backend

@@ -23,7 +23,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from cntk2onnx.onnx_test_data import write_test
     from cntk2onnx_conformance.cases import Case, find_cases
     from cntk2onnx_conformance.tensor_sets import tensor_sets, tolerances
-    from cntk2onnx_runtime.signature import METADATA_KEY, Signature
+    from cntk2onnx_runtime.signature import Signature
 
     target: Path = arguments.output.resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
@@ -44,8 +44,7 @@ def execute(arguments: argparse.Namespace) -> int:
                     sequences=arguments.sequences,
                     inline_functions=arguments.inline_functions,
                 )
-                signature = Signature.from_json({p.key: p.value for p in model.metadata_props}[METADATA_KEY])
-                sets = list(tensor_sets(case, signature))
+                sets = list(tensor_sets(case, Signature.of(model)))
             except ValueError as error:
                 tell(f"Left out {folder}: {error}")
                 continue

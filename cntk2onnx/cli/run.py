@@ -6,15 +6,14 @@ import argparse
 import contextlib
 import os
 import sys
-import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cntk2onnx.cli._data import add_stream_flag, stream_aliases
 from cntk2onnx.cli._options import positive
 from cntk2onnx.cli._plugins import add_plugin_flag
+from cntk2onnx.cli._session import add_device_flag, add_threads_flag, converted_session
 from cntk2onnx.cli._terminal import printable, tell
 from cntk2onnx.errors import Error
 
@@ -35,20 +34,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outputs", metavar="NAME", nargs="+", action="extend", help="what to compute (default: the predictions)"
     )
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    add_device_flag(parser)
     parser.add_argument(
         "--batch-size",
         metavar="N",
         type=positive,
         help=f"samples or sequences in each call (default: {DEFAULT_BATCH_SIZE})",
     )
-    parser.add_argument("--threads", metavar="N", type=positive, help="threads to compute with (default: all cores)")
+    add_threads_flag(parser)
     add_plugin_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from cntk2onnx_runtime.data import match_streams, open_data, open_writer
     from cntk2onnx_runtime.data.writing import TextWriter
+    from cntk2onnx_runtime.independence import given_by_caller
 
     to_file = arguments.output not in (None, "-")
     if to_file:
@@ -57,9 +57,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
     with contextlib.ExitStack() as stack:
         data = stack.enter_context(open_data(arguments.data))
-        plan = _plan(arguments, data, aliases, stack)
+        plan = _plan(arguments, data, aliases)
         signature = plan.session.signature
-        inputs = [entry for entry in signature.inputs if entry.role in ("data", "output_gradient")]
+        inputs = given_by_caller(signature.inputs)
         streams = match_streams(data, inputs, {key: name for key, name in aliases.items() if key not in plan.unused})
         batch_size = arguments.batch_size or signature.batch_size or DEFAULT_BATCH_SIZE
         if signature.batch_size not in (None, batch_size):
@@ -110,19 +110,18 @@ class _Plan:
     """Names and ids of the model's labels that the chosen outputs do not need."""
 
 
-def _plan(
-    arguments: argparse.Namespace, data: DataFile, aliases: Mapping[str, str], stack: contextlib.ExitStack
-) -> _Plan:
+def _plan(arguments: argparse.Namespace, data: DataFile, aliases: Mapping[str, str]) -> _Plan:
     from cntk2onnx.formats.load import is_onnx, read_model
     from cntk2onnx_runtime import Session
     from cntk2onnx_runtime.backend import import_onnxruntime
+    from cntk2onnx_runtime.independence import given_by_caller
 
     import_onnxruntime()
     if is_onnx(arguments.model):
         session = Session(arguments.model, arguments.device, arguments.threads)
-        return _Plan(session, _select(_values(session), arguments.outputs), [])
+        return _Plan(session, _select(given_by_caller(session.signature.outputs), arguments.outputs), [])
 
-    from cntk2onnx import convert
+    from cntk2onnx.translate.options import Options
     from cntk2onnx.translate.roles import find_roles
 
     root = read_model(arguments.model)
@@ -134,12 +133,9 @@ def _plan(
             tell(f"Criteria are left out: the data has no stream for {', '.join(missing)}.")
         else:
             outputs = list(dict.fromkeys(variable.uid for variable in (*roles.predictions, *roles.criteria)))
-    # By way of a file, because a model over 2 GB cannot be passed in memory.
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "model.onnx")
-    convert(root, path, outputs=outputs, sequences="packed")
-    session = Session(path, arguments.device, arguments.threads)
+    session = converted_session(root, Options(outputs, sequences="packed"), arguments.device, arguments.threads)
 
-    values = _values(session)
+    values = given_by_caller(session.signature.outputs)
     criteria = {variable.uid for variable in roles.criteria}
     results = [entry for entry in values if arguments.outputs or entry.id not in criteria]
     fed = {entry.id for entry in session.signature.inputs}
@@ -150,10 +146,6 @@ def _plan(
         labels={label.uid for label in roles.labels},
         unused={key for label in roles.labels if label.uid not in fed for key in (label.name, label.uid)},
     )
-
-
-def _values(session: Session) -> list[Entry]:
-    return [entry for entry in session.signature.outputs if entry.role in ("value", "gradient")]
 
 
 def _select(entries: list[Entry], wanted: Sequence[str] | None) -> list[Entry]:
@@ -174,32 +166,13 @@ def _run_batches(plan: _Plan, batches: Iterable[Batch], writer: Writer | None, p
     counted = next((entry for entry in inputs if entry.id in plan.labels), inputs[0] if inputs else None)
     for batch in _with_progress_bar(batches) if show_progress else batches:
         try:
-            outputs = _run_batch(plan.session, batch)
+            outputs = batch.run_on(plan.session)
         except (InputError, RunError) as error:
             raise Error(f"{path}, in the batch of sequences {batch.ids[0]} to {batch.ids[-1]}: {error}") from None
         for criterion in plan.criteria:
             criterion.add(outputs[criterion.entry.name], batch.sample_count(counted) if counted else 1)
         if writer:
             writer.write(batch.ids, outputs)
-
-
-def _run_batch(session: Session, batch: Batch) -> dict[str, Any]:
-    """A file with a fixed batch size gets its last batch filled up, where that cannot change a result."""
-    from cntk2onnx_runtime.data.batches import cut, join
-
-    signature = session.signature
-    missing = (signature.batch_size or 0) - len(batch)
-    if missing <= 0 or signature.mixes_batch:
-        return session.run(batch.values)
-    filled = dict(batch.values)
-    for entry in signature.inputs:
-        if entry.name in filled and entry.layout != "static":
-            filled[entry.name] = join([filled[entry.name], *[cut(filled[entry.name], 0, 1)] * missing])
-    outputs = session.run(filled)
-    for entry in _values(session):
-        if entry.layout != "static":
-            outputs[entry.name] = cut(outputs[entry.name], 0, len(batch))
-    return outputs
 
 
 def _with_progress_bar(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -6,13 +6,12 @@ A CNTK model is converted first, and takes the options of convert.
 from __future__ import annotations
 
 import argparse
-import contextlib
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cntk2onnx.cli._options import add_export_flags, export_options, positive
 from cntk2onnx.cli._plugins import add_plugin_flag
+from cntk2onnx.cli._session import add_device_flag, add_threads_flag, converted_session
 from cntk2onnx.cli._terminal import tell
 from cntk2onnx.errors import Error
 from cntk2onnx_runtime.server import Limits
@@ -35,8 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="the model's name in URLs (default: the file's, without its ending)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free port (default: %(default)s)")
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
-    parser.add_argument("--threads", metavar="N", type=positive, help="threads to compute with (default: all cores)")
+    add_device_flag(parser)
+    add_threads_flag(parser)
     limits = parser.add_argument_group("limits")
     for name, meaning in _LIMITS.items():
         flag, default = f"--{name.replace('_', '-')}", getattr(Limits, name)
@@ -50,9 +49,8 @@ def execute(arguments: argparse.Namespace) -> int:
     from cntk2onnx_runtime.server import create_app, listen, serve
 
     name = Path(arguments.model).stem if arguments.name is None else arguments.name
-    with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(listen(arguments.host, arguments.port))
-        session = _load(arguments, stack)
+    with listen(arguments.host, arguments.port) as listener:
+        session = _load(arguments)
         app = create_app(session, name, Limits(**{limit: getattr(arguments, limit) for limit in _LIMITS}))
         host, port = listener.getsockname()[:2]
         lines = [f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v2/models/{name}"]
@@ -62,22 +60,14 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _load(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Session:
+def _load(arguments: argparse.Namespace) -> Session:
     from cntk2onnx.formats.load import is_onnx, read_model
+    from cntk2onnx.translate.options import Options
     from cntk2onnx_runtime import Session
 
-    path, options = Path(arguments.model), export_options(arguments)
-    if not is_onnx(path):
-        from cntk2onnx.api import export
-        from cntk2onnx.onnx_file import write_onnx
-        from cntk2onnx.translate.translation import Translation
-
-        # By way of a file, because a model over 2 GB cannot be passed in memory.
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "model.onnx")
-        write_onnx(export(Translation(read_model(arguments.model), options)), path)
-    else:
-        flags = argparse.ArgumentParser()
-        add_export_flags(flags)
-        if options != export_options(flags.parse_args([])):
-            raise Error(f"{path} is an ONNX file already, so the options of convert do not apply to it")
-    return Session(path, arguments.device, arguments.threads)
+    options = export_options(arguments)
+    if not is_onnx(arguments.model):
+        return converted_session(read_model(arguments.model), options, arguments.device, arguments.threads)
+    if options != Options():
+        raise Error(f"{arguments.model} is an ONNX file already, so the options of convert do not apply to it")
+    return Session(arguments.model, arguments.device, arguments.threads)

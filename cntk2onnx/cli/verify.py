@@ -8,18 +8,18 @@ from __future__ import annotations
 import argparse
 import math
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cntk2onnx.cli._data import add_stream_flag, stream_aliases
 from cntk2onnx.cli._plugins import add_plugin_flag
+from cntk2onnx.cli._session import add_device_flag, converted_session
 from cntk2onnx.cli._terminal import printable, table, tell
 from cntk2onnx.errors import Error
 
 if TYPE_CHECKING:
-    from cntk2onnx.api import Model
+    from cntk2onnx.graph.model import Function
     from cntk2onnx_conformance.comparison import Tolerance
     from cntk2onnx_conformance.result import Result
     from cntk2onnx_runtime import Session
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--rtol", type=_tolerance, help="relative tolerance (default: 1e-4; 1e-2 for float16, 1e-6 for float64)")
     add("--atol", type=_tolerance, help="absolute tolerance (default: rtol times the tensor's largest value)")
-    add("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    add_device_flag(parser)
     add("--sequences", choices=("padded", "packed"), default="padded", help="how to convert (default: padded)")
     add_stream_flag(parser)
     add(
@@ -81,14 +81,14 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _results(arguments: argparse.Namespace) -> Iterator[Result]:
-    from cntk2onnx.formats.load import is_onnx
+    from cntk2onnx.formats.load import is_onnx, read_model
     from cntk2onnx_conformance.cases import find_cases
     from cntk2onnx_conformance.comparison import Tolerance
     from cntk2onnx_conformance.verify import verify_case, verify_export
     from cntk2onnx_runtime import Session
 
     def convert(model: Path, outputs: Sequence[str], gradients: Sequence[str]) -> Session:
-        return _converted(arguments, model, outputs, gradients)
+        return _converted(arguments, read_model(model), outputs, gradients)
 
     for path in arguments.paths:
         path.stat()
@@ -114,16 +114,12 @@ def _split(paths: Sequence[Path]) -> tuple[Path, Sequence[Path]]:
 
 
 def _converted(
-    arguments: argparse.Namespace, model: Model, outputs: Sequence[str], gradients: Sequence[str] = ()
+    arguments: argparse.Namespace, root: Function, outputs: Sequence[str], gradients: Sequence[str] = ()
 ) -> Session:
-    from cntk2onnx import convert
-    from cntk2onnx_runtime import Session
+    from cntk2onnx.translate.options import Options
 
-    # By way of a file, because a model over 2 GB cannot be passed in memory.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        path = Path(scratch, "model.onnx")
-        convert(model, path, outputs=outputs or None, gradients=gradients or None, sequences=arguments.sequences)
-        return Session(path, arguments.device)
+    options = Options(outputs or None, gradients=gradients, sequences=arguments.sequences)
+    return converted_session(root, options, arguments.device)
 
 
 def _against_data(arguments: argparse.Namespace, model: Path, reference: Path, tolerance: Tolerance) -> Result:

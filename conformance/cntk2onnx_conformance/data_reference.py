@@ -108,8 +108,7 @@ def verify_data(
             for name, path in files.items()
         }
         for batch in data.read(inputs + streamed, streams, batch_size):
-            feed = {entry.name: batch.values[entry.name] for entry in inputs}
-            computed = {name: Value.of(value) for name, value in session.run(feed).items()}
+            computed = {name: Value.of(value) for name, value in batch.run_on(session).items()}
             for entry in (entry for entry in outputs if not rows[entry.name].skipped):
                 ours, reader = computed[entry.name], readers.get(entry.name)
                 theirs = reader.read(ours, entry) if reader else Value.of(batch.values[entry.name])

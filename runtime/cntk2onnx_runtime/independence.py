@@ -7,12 +7,12 @@ from cntk2onnx_runtime.signature import Entry, Signature
 
 def given_by_caller(entries: tuple[Entry, ...]) -> list[Entry]:
     """The inputs or outputs of `Session.run`, without the state that the session carries itself."""
-    return [entry for entry in entries if entry.role not in ("state", "rng")]
+    return [entry for entry in entries if not entry.is_carried]
 
 
 def keeps_state(signature: Signature) -> bool:
     """Whether a call's result depends on the calls before it. Recurrent state does not count: `run` starts it anew."""
-    return any(entry.role in ("state", "rng") and not entry.recurrent for entry in signature.inputs)
+    return any(entry.is_carried and not entry.recurrent for entry in signature.inputs)
 
 
 def obstacle_to_batching(signature: Signature) -> str | None:

@@ -15,7 +15,6 @@ from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, PackedValue, shape_of, to_array
 
-_CARRIED_ROLES = ("state", "rng")
 Lengths = dict[str | None, Array]
 """The sequence lengths on each axis of a call."""
 
@@ -41,13 +40,11 @@ class Session:
         self.signature = signature = backend.signature
         self.device = device
         self._backend = backend
-        self._inputs = {entry.name: Input(entry) for entry in signature.inputs if entry.role not in _CARRIED_ROLES}
-        self._outputs = [entry for entry in signature.outputs if entry.role not in _CARRIED_ROLES]
+        self._inputs = {entry.name: Input(entry) for entry in signature.inputs if not entry.is_carried}
+        self._outputs = [entry for entry in signature.outputs if not entry.is_carried]
         self._result_tensors = tuple(entry.tensors["values"] for entry in self._outputs)
         self._state_inputs = {
-            entry.name: Input(entry)
-            for entry in signature.inputs
-            if entry.role in _CARRIED_ROLES and not entry.recurrent
+            entry.name: Input(entry) for entry in signature.inputs if entry.is_carried and not entry.recurrent
         }
         self._carried = self._links(recurrent=False)
         self._lock = threading.Lock()
@@ -60,7 +57,7 @@ class Session:
         return {
             entry.tensors["values"]: following[entry.role, entry.id]
             for entry in self.signature.inputs
-            if entry.role in _CARRIED_ROLES and entry.recurrent == recurrent and (entry.role, entry.id) in following
+            if entry.is_carried and entry.recurrent == recurrent and (entry.role, entry.id) in following
         }
 
     def run(self, inputs: Mapping[str, Any], *, keep_on_device: bool = False) -> dict[str, Any]:

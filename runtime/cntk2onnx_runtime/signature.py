@@ -39,6 +39,11 @@ class Entry:
     """For the `rng` input, the seed and offset that the model was saved with."""
 
     @property
+    def is_carried(self) -> bool:
+        """Whether a session passes it from call to call, so that its caller neither feeds nor gets it."""
+        return self.role in ("state", "rng")
+
+    @property
     def size(self) -> int | None:
         """How many numbers a sample has, unless it has a free dimension."""
         return None if None in self.shape else math.prod(size or 0 for size in self.shape)
@@ -63,6 +68,11 @@ class Signature:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None}))
+
+    @staticmethod
+    def of(model: Any) -> Signature:
+        """That of an onnx.ModelProto which cntk2onnx exported."""
+        return Signature.from_json({entry.key: entry.value for entry in model.metadata_props}[METADATA_KEY])
 
     @staticmethod
     def from_json(text: str) -> Signature:

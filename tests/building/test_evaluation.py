@@ -1,10 +1,12 @@
 """Values, gradients, and the state that evaluation reads from the graph and writes back."""
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cntk2onnx as C
+from cntk2onnx import onnx_file
 from cntk2onnx.building import evaluation
 
 ONES = np.ones((1, 200), np.float32)
@@ -102,3 +104,26 @@ def test_one_hot_can_skip_and_refuses_other_strangers():
 def test_a_request_that_cannot_run_says_why(run, message):
     with pytest.raises(C.Error, match=message):
         run(C.input_variable(1, name="x"))
+
+
+def test_a_graph_too_large_to_serialize_is_evaluated(monkeypatch):
+    def serialize(model, real=onnx.ModelProto.SerializeToString):
+        assert model.ByteSize() < 20_000, "this stands for protobuf's limit"
+        return real(model)
+
+    monkeypatch.setattr(onnx_file, "MAX_INLINE_BYTES", 20_000)
+    monkeypatch.setattr(onnx.ModelProto, "SerializeToString", serialize)
+    weights = np.arange(200 * 50, dtype=np.float32).reshape(200, 50)
+    result = C.times(C.input_variable(200, name="x"), C.constant(weights), name="y")
+    assert_array_equal(result.eval(ONES), ONES @ weights)
+    assert_array_equal(C.Session(result).run({"x": ONES})["y"], ONES @ weights)
+
+
+def test_arguments_follow_a_placeholder_that_was_bound_through_another_function():
+    open_end = C.placeholder(name="x")
+    inner = C.negate(open_end)
+    outer = C.square(inner)
+    with pytest.raises(C.GraphError, match="not bound"):
+        outer.eval({"x": [[3]]})
+    inner.replace_placeholder(C.input_variable(1, name="x"))
+    assert outer.eval({"x": [[3]]}) == 9

@@ -218,3 +218,11 @@ def test_a_report_never_replaces_a_model_or_its_data(verify, arguments):
     shutil.copytree(LOOP, "case")
     assert verify(*arguments)[0] == 2
     assert verify("case")[0] == 0
+
+
+def test_a_fixed_batch_size_need_not_divide_the_reference(verify):
+    cntk2onnx.convert(cntk2onnx.negate(cntk2onnx.input_variable(2, name="x"), name="y"), "fixed.onnx", batch_size=2)
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    np.savez("right.npz", x=x, y=-x)
+    np.savez("wrong.npz", x=x, y=-x * [[1], [1], [2]])
+    assert [verify("fixed.onnx", reference)[0] for reference in ("right.npz", "wrong.npz")] == [0, 1]

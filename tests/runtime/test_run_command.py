@@ -7,8 +7,8 @@ from numpy.testing import assert_array_equal
 
 from cntk2onnx.cli import run
 from cntk2onnx.formats.v2_writer import write_model
-from cntk2onnx.graph.model import Function, Kind, Variable
-from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
+from cntk2onnx.graph.model import Kind
+from tests.plain_graphs import SEQUENCE, combine, fed, node, stored
 from tests.runtime import models
 
 DATA = "4 |S0 0:1 |other 1\n4 |S0 1:1.5\n6 |S0 1:-1\n9 |S0 0:3\n"
@@ -78,18 +78,9 @@ def test_mistakes_leave_no_file(command, tmp_path, arguments, message):
 @pytest.fixture
 def regression(command, tmp_path):
     """y = 2 x, saved with its squared error, which CNTK sums over the batch."""
-    axes, dtype = (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS), np.dtype("float32")
-    x, target = (Variable(Kind.INPUT, f"{name}_id", name, (2,), dtype, axes) for name in ("x", "target"))
-    weight = Variable(Kind.PARAMETER, "weight", "", (2,), dtype, (), value=np.float32([2, 2]))
-
-    def apply(op, name, *inputs):
-        function = Function(op, name, name, list(inputs))
-        function.outputs = [Variable(Kind.OUTPUT, f"{name}_Output_0", name, owner=function)]
-        return function.outputs[0]
-
-    y = apply("ElementTimes", "y", weight, x)
-    outputs = [y, apply("SquaredError", "loss", y, target)]
-    write_model(Function("Combine", "root", inputs=outputs, outputs=outputs), tmp_path / "model.cmf")
+    y = node("ElementTimes", stored([2, 2], Kind.PARAMETER), fed("x", (2,), SEQUENCE), name="y")
+    loss = node("SquaredError", y, fed("target", (2,), SEQUENCE), name="loss")
+    write_model(combine(y, loss), tmp_path / "model.cmf")
     (tmp_path / "labelled.ctf").write_text(DATA.replace("\n", " |S1 0 1\n"))
     return "model.cmf"
 

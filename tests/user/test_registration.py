@@ -155,6 +155,9 @@ def test_a_plugin_on_the_command_line(saved, tmp_path, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["unsupported"] == []
     assert main(["convert", saved, "--plugin", "plugin.py"]) == 0
     assert_sequences(Session("pair.onnx").run(DATA)["y"], [2 * s + 6 for s in SEQUENCES])
+    frames = np.concatenate(SEQUENCES)
+    np.savez("reference.npz", a=frames, b=frames + 2, y=2 * frames + 6)
+    assert main(["verify", saved, "reference.npz", "--plugin", "plugin.py"]) == 0
 
 
 def test_the_manual(tmp_path, monkeypatch):

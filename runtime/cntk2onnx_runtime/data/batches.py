@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from cntk2onnx_runtime.independence import given_by_caller
+from cntk2onnx_runtime.session import Session
 from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array, SparseRows
 from cntk2onnx_runtime.values import PackedValue
@@ -29,6 +31,22 @@ class Batch:
         """How many samples, the frames of all sequences together, the batch holds for one input."""
         value = self.values[entry.name]
         return int(value.lengths.sum()) if isinstance(value, PackedValue) else len(value)
+
+    def run_on(self, session: Session) -> dict[str, Any]:
+        """The outputs. For a model with a fixed batch size it is filled up, where that cannot change a result."""
+        signature = session.signature
+        inputs = {entry.name: self.values[entry.name] for entry in given_by_caller(signature.inputs)}
+        missing = (signature.batch_size or 0) - len(self)
+        if missing <= 0 or signature.mixes_batch:
+            return session.run(inputs)
+        for name in _batched(signature.inputs):
+            inputs[name] = join([inputs[name], *[cut(inputs[name], 0, 1)] * missing])
+        outputs = session.run(inputs)
+        return outputs | {name: cut(outputs[name], 0, len(self)) for name in _batched(signature.outputs)}
+
+
+def _batched(entries: tuple[Entry, ...]) -> list[str]:
+    return [entry.name for entry in given_by_caller(entries) if entry.layout != "static"]
 
 
 def cut(value: Any, start: int, stop: int) -> Any:

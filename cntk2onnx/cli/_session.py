@@ -1,0 +1,31 @@
+"""What the commands that run a model share: where it runs, and converting it first."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from cntk2onnx.cli._options import positive
+
+if TYPE_CHECKING:
+    from cntk2onnx.graph.model import Function
+    from cntk2onnx.translate.options import Options
+    from cntk2onnx_runtime import Session
+
+
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+
+
+def add_threads_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", metavar="N", type=positive, help="threads to compute with (default: all cores)")
+
+
+def converted_session(root: Function, options: Options, device: str, threads: int | None = None) -> Session:
+    """A session on the very file that `convert` would write."""
+    from cntk2onnx.api import export
+    from cntk2onnx.stages import load_through_file
+    from cntk2onnx.translate.translation import Translation
+    from cntk2onnx_runtime import Session
+
+    return Session.from_backend(load_through_file(export(Translation(root, options)), device, threads), device)
