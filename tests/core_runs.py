@@ -19,10 +19,14 @@ def compile_graph(leaves, outputs, fuse=True):
     return model
 
 
-def runner(model):
+def quiet_session(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def runner(model):
+    session = quiet_session(model)
     return lambda *arrays: session.run(None, {f"in{i}": np.asarray(a) for i, a in enumerate(arrays)})
 
 

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 
 from cntk2onnx_custom_ops import DOMAINS, function_protos
+from tests.core_runs import quiet_session
 
 
 @functools.cache
@@ -28,10 +28,7 @@ def _session(domain, name, input_types, attributes):
         ir_version=8,
     )
     onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return quiet_session(model)
 
 
 def run_op(domain, name, *inputs, **attributes):
