@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -61,6 +62,9 @@ def convert(
     training: bool = False,
     optimize: bool = True,
     inline_functions: bool = False,
+    quantize: Literal["int8"] | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    streams: Mapping[str, str] | None = None,
 ) -> onnx.ModelProto:
     """Converts a CNTK model, and writes the result to `path` if there is one. Variables are selected by name or id.
 
@@ -81,6 +85,9 @@ def convert(
         training: Run dropout and batch normalization in training mode, even without gradients.
         optimize: Turn it off to get each op as CNTK saved it, with no rewrites and no fused cells.
         inline_functions: Use no model-local functions, for runtimes that lack them.
+        quantize: Compute the large layers in int8. The result's `doc_string` says how far the outputs moved.
+        calibrate: With `quantize`, a data file of typical inputs. Convolutions stay in float without it.
+        streams: The stream or array of that file for an input, by the input's name, where the two differ.
     """
     options = Options(
         outputs=None if outputs is None else _listed(outputs),
@@ -98,9 +105,16 @@ def convert(
         optimize=optimize,
         inline_functions=inline_functions,
     )
+    check_quantization(quantize, calibrate, streams)
     if path is not None:
-        refuse_to_overwrite(model, path)
+        refuse_to_overwrite(model, path, calibrate)
     result = export(Translation(root_of(model), options))
+    if quantize:
+        from cntk2onnx.quantize import quantize_int8
+
+        result, report = quantize_int8(result, calibrate, streams)
+        for warning in report.warnings:
+            warnings.warn(warning, stacklevel=2)
     if path is not None:
         onnx_file.write_onnx(result, Path(path))
     return result
@@ -123,7 +137,19 @@ def plain_onnx(translation: Translation) -> onnx.ModelProto:
     return result
 
 
-def refuse_to_overwrite(model: Model, path: str | os.PathLike[str]) -> None:
+def check_quantization(
+    quantize: str | None, calibrate: str | os.PathLike[str] | None, streams: Mapping[str, str] | None
+) -> None:
+    if quantize not in (None, "int8"):
+        raise Error(f"quantize must be 'int8' or None, not {quantize!r}")
+    if calibrate is not None and not quantize:
+        raise Error("calibration data is only for quantizing: add --quantize int8")
+    if streams and calibrate is None:
+        raise Error("streams are those of the calibration data: add --calibrate DATA")
+
+
+def refuse_to_overwrite(model: Model, path: str | os.PathLike[str], data: str | os.PathLike[str] | None = None) -> None:
     for written in (Path(path), onnx_file.data_path(Path(path))):
-        if isinstance(model, str | os.PathLike) and written.exists() and written.samefile(model):
-            raise Error(f"the output {written} is the model itself; choose another path")
+        for source, what in ((model, "the model itself"), (data, "the calibration data")):
+            if isinstance(source, str | os.PathLike) and written.exists() and written.samefile(source):
+                raise Error(f"the output {written} is {what}; choose another path")

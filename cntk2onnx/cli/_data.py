@@ -7,7 +7,7 @@ import argparse
 from cntk2onnx.errors import Error
 
 
-def add_stream_flag(parser: argparse.ArgumentParser) -> None:
+def add_stream_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--stream",
         metavar="STREAM=NAME",

@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cntk2onnx.cli._data import add_stream_flag, stream_aliases
 from cntk2onnx.cli._interface import describe_interface, dropped_lines, dropped_names, interface_table
 from cntk2onnx.cli._options import add_export_flags, export_options
 from cntk2onnx.cli._plugins import add_plugin_flag
@@ -28,19 +29,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="where to write (default: beside MODEL, as .onnx)")
     parser.add_argument("--no-check", action="store_true", help="do not try the result on ONNX Runtime")
     add_export_flags(parser)
+    group = parser.add_argument_group("quantization")
+    group.add_argument("--quantize", choices=("int8",), help="compute the large layers in int8, and report the error")
+    group.add_argument(
+        "--calibrate", metavar="DATA", help="typical inputs, as run takes them; convolutions stay in float without"
+    )
+    add_stream_flag(group)
     add_plugin_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from cntk2onnx.api import export, refuse_to_overwrite
+    from cntk2onnx.api import check_quantization, export, refuse_to_overwrite
     from cntk2onnx.formats.load import read_model
     from cntk2onnx.onnx_file import write_onnx
     from cntk2onnx.translate.translation import Translation
 
     options = export_options(arguments)
+    streams = stream_aliases(arguments)
+    check_quantization(arguments.quantize, arguments.calibrate, streams)
     root = read_model(arguments.model)
     path = Path(arguments.output) if arguments.output else default_output(Path(arguments.model))
-    refuse_to_overwrite(arguments.model, path)
+    refuse_to_overwrite(arguments.model, path, arguments.calibrate)
     translation = Translation(root, options)
     model = export(translation)
     try:
@@ -49,14 +58,19 @@ def execute(arguments: argparse.Namespace) -> int:
         tell(f"cntk2onnx: the result failed its check, so nothing was written: {error}")
         tell("This is a fault in cntk2onnx, or a model that CNTK could not run either. --no-check writes it anyway.")
         return CHECK_FAILED
+    notes = [verdict] if verdict else []
+    if arguments.quantize:
+        # Only the float model can show that samples stay apart. Quantizing runs both, and compares them.
+        from cntk2onnx.quantize import quantize_int8
+
+        model, report = quantize_int8(model, arguments.calibrate, streams)
+        notes = [*(note.replace("Checked", "Checked in float", 1) for note in notes), *map(printable, report.lines())]
     written = write_onnx(model, path)
 
     print("Wrote", " and ".join(printable(os.fspath(file)) for file in written))
     print(interface_table(describe_interface(model)))
-    for line in dropped_lines(dropped_names(translation.roles)):
+    for line in (*dropped_lines(dropped_names(translation.roles)), *notes):
         print(line)
-    if verdict:
-        print(verdict)
     return 0
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,27 +11,13 @@ from cntk2onnx_conformance.comparison import Row, Tolerance
 from cntk2onnx_conformance.values import Value, fed_inputs, run_afresh, with_role
 from cntk2onnx_runtime import Entry, InputError, RunError, Session
 from cntk2onnx_runtime.backend import Model
+from cntk2onnx_runtime.made_up import made_up_batches
 
 
 class SelfCheckError(ValueError):
     """The file does not run, or its results depend on padding or on the rest of the batch."""
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    """A way to make up data. The signature does not say what a model needs, so several are tried."""
-
-    lengths: tuple[int, ...]
-    free_size: int
-    low: float
-    high: float
-
-
-_ATTEMPTS = (
-    _Attempt((5, 1, 3), 32, 0.05, 0.95),  # As an index, each of these is 0; as a weight or probability, it is valid.
-    _Attempt((9, 12, 10), 64, 1.0, 1.0),  # Long enough for slices and windows, and valid as a length or a flag.
-    _Attempt((40, 33, 35), 224, 0.05, 0.95),
-)
 _LOOSENESS = 10
 """Kernels round differently for each batch size, whereas a leak between sequences is gross."""
 
@@ -42,10 +28,8 @@ def check(model: Model) -> str:
     signature, inputs = session.signature, fed_inputs(session)
     failure: Exception | None = None
     ran = False
-    for attempt in _ATTEMPTS:
-        rng = np.random.default_rng(0)
-        lengths = np.resize(attempt.lengths, signature.batch_size or len(attempt.lengths))
-        feed = {entry.name: _made_up(entry, lengths, attempt, rng) for entry in inputs}
+    for batch, count in made_up_batches(signature):
+        feed = {name: Value.of(value) for name, value in batch.items()}
         try:
             together = run_afresh(session, feed)
             ran = True
@@ -53,10 +37,10 @@ def check(model: Model) -> str:
                 raise SelfCheckError(f"the padding of the output {dirty[0]!r} is not zero")
             if reason := _why_not_apart(session):
                 return f"It loads and runs. Samples were not run alone, because {reason}."
-            fault = _difference_when_alone(session, feed, together, len(lengths))
+            fault = _difference_when_alone(session, feed, together, count)
             if fault is None:
                 return "It loads and runs, and a batch agrees with its samples run alone."
-            if not _is_touchy(session, feed, together, rng):
+            if not _is_touchy(session, feed, together):
                 raise SelfCheckError(f"a batch does not agree with its samples run alone: {fault}")
         except (InputError, RunError) as error:
             failure = failure or error
@@ -65,21 +49,6 @@ def check(model: Model) -> str:
     if signature.mixes_batch or any(entry.size is None or entry.role != "data" for entry in inputs):
         return "It loads. It was not run, because made-up data does not have the sizes that it needs."
     raise SelfCheckError(f"the file loads but does not run: {failure}")
-
-
-def _made_up(entry: Entry, lengths: np.ndarray, attempt: _Attempt, rng: np.random.Generator) -> Value:
-    has_time = entry.layout not in ("static", "batch")
-    if entry.layout == "frames":  # Each frame is a sample of its own, and may be a large image.
-        lengths = np.ones_like(lengths)
-    rows = () if entry.layout == "static" else (int(lengths.sum()) if has_time else len(lengths),)
-    shape = (*rows, *(attempt.free_size if size is None else size for size in entry.shape))
-    if entry.encoding == "dense":
-        array = rng.uniform(attempt.low, attempt.high, shape)
-    else:
-        array = np.zeros(shape, entry.dtype)
-        samples = array.reshape(*rows or (1,), -1)
-        samples[np.arange(len(samples)), rng.integers(samples.shape[1], size=len(samples))] = 1
-    return Value(array.astype(entry.dtype), lengths if has_time else None)
 
 
 def _why_not_apart(session: Session) -> str:
@@ -118,11 +87,9 @@ def _difference_when_alone(
     return None
 
 
-def _is_touchy(
-    session: Session, feed: Mapping[str, Value], together: Mapping[str, Value], rng: np.random.Generator
-) -> bool:
+def _is_touchy(session: Session, feed: Mapping[str, Value], together: Mapping[str, Value]) -> bool:
     """Whether rounding can explain a difference, as near a tie: then so slight a change of the inputs shows too."""
-    nudged = dict(feed)
+    nudged, rng = dict(feed), np.random.default_rng(0)
     for entry in fed_inputs(session):
         if entry.encoding != "ids":
             array = feed[entry.name].array

@@ -1,0 +1,184 @@
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cntk2onnx as C
+from cntk2onnx.onnx_file import graphs_in
+from cntk2onnx.quantize import Drift, quantize_int8
+from cntk2onnx_conformance.selfcheck import check
+from cntk2onnx_runtime import PackedValue, Session
+from tests.plain_graphs import fed, node
+
+WIDTH = 64
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def layer(x, outputs=WIDTH, seed=0):
+    return C.times(x, C.parameter(init=noise(x.shape[0], outputs, seed=seed) / 8))
+
+
+def recurrence(kind):
+    x = C.sequence.input_variable(WIDTH, name="x")
+    h, c = C.placeholder(WIDTH), C.placeholder(WIDTH)
+    before = C.sequence.past_value(h)
+    i, f, o, g = (layer(x, seed=k) + layer(before, seed=4 + k) for k in range(4))
+    cell = C.sigmoid(f) * C.sequence.past_value(c) + C.sigmoid(i) * C.tanh(g)
+    hidden = C.sigmoid(o) * C.tanh(cell)
+    if kind == "projected":
+        hidden = layer(hidden, seed=9)
+    return hidden.replace_placeholders({h: hidden.output, c: cell.output})
+
+
+def residual_network(x):
+    def block(x, seed):
+        y = C.convolution(
+            C.parameter(init=noise(16, x.shape[0], 3, 3, seed=seed) / 8), x, auto_padding=[False, True, True]
+        )
+        y = y + C.parameter(init=noise(16, 1, 1, seed=seed))
+        gain, bias, mean = (C.parameter(init=noise(16, seed=seed + k)) for k in range(3))
+        return C.batch_normalization(y, gain, bias, mean, C.constant(1 + noise(16) ** 2), spatial=True)
+
+    first = C.relu(block(x, 0))
+    return block(C.relu(block(first, 3) + first), 6)
+
+
+def op_types(model):
+    return {each.op_type for graph in graphs_in(model.graph) for each in graph.node}
+
+
+def frames(model, x):
+    (y,) = Session(model).run({"x": x}).values()
+    return y.frames_of(0, len(y)) if isinstance(y, PackedValue) else y
+
+
+def error(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+def weight_bytes(model):
+    return sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(st.integers(1, 9), st.integers(64, 100), st.integers(-6, 6))
+def test_each_column_of_a_product_is_near_the_true_one_at_any_magnitude(rows, columns, exponent):
+    weights = noise(WIDTH, columns) * np.logspace(-3, 3, columns, dtype=np.float32)
+    weights[:, 5] = 0
+    x = noise(rows, WIDTH, seed=1) * np.float32(10.0**exponent)
+    model = C.convert(C.times(C.input_variable(WIDTH, name="x"), C.parameter(init=weights)), quantize="int8")
+    assert "DynamicQuantizeMatMul" in op_types(model)
+    bound = np.abs(x).max() * np.abs(weights).max(0) * WIDTH * (1 / 127 + 1 / 255)  # Half a step of each.
+    assert (np.abs(frames(model, x) - x @ weights) <= bound).all()
+
+
+def test_the_largest_products_do_not_saturate():
+    y = C.times(C.input_variable(WIDTH, name="x"), C.parameter((WIDTH, WIDTH), init=1))
+    found = frames(C.convert(y, quantize="int8"), np.ones((9, WIDTH), np.float32))
+    np.testing.assert_allclose(found, WIDTH, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "kernel"), [("plain", "DynamicQuantizeLSTM"), ("projected", "DynamicQuantizeMatMul")])
+def test_recurrences_shrink_and_ignore_padding_in_each_way_of_batching(kind, kernel):
+    exact = C.convert(recurrence(kind))
+    model, report = quantize_int8(exact)
+    onnx.checker.check_model(model, full_check=True)
+    assert kernel in op_types(model) and not op_types(model) & {"LSTM", "MatMul"}
+    assert weight_bytes(model) < weight_bytes(exact) / 3
+    assert (model.graph.input, model.graph.output) == (exact.graph.input, exact.graph.output)
+    assert Session(model).signature.mixes_batch and not Session(exact).signature.mixes_batch
+    assert "made-up data" in model.doc_string and not report.warnings
+    assert "mixes the samples" in check(model)
+    for graph in list(graphs_in(model.graph))[1:]:  # Or else ONNX Runtime packs the weights anew at each step.
+        made_here = {each.output[0] for each in graph.node}
+        assert all(each.input[1] in made_here for each in graph.node if each.op_type == kernel)
+    for lengths in map(np.array, ([7], [5, 4, 5], [200, 2, 3, 1])):
+        x, results = noise(len(lengths), max(lengths), WIDTH), []
+        for padding in (0, 1e9, np.nan):
+            x[np.arange(max(lengths)) >= lengths[:, None]] = padding
+            results.append(frames(model, PackedValue.from_padded(x, lengths)))
+            np.testing.assert_array_equal(results[-1], results[0])
+        assert error(results[0], frames(exact, PackedValue.from_padded(x, lengths))) < 0.05
+
+
+def test_an_embedding_table_shrinks_and_keeps_samples_apart():
+    table = noise(100, WIDTH) * np.logspace(-3, 3, 100, dtype=np.float32)[:, None]
+    y = C.times(C.input_variable(100, is_sparse=True, name="x"), C.parameter(init=table))
+    model = C.convert(y, quantize="int8")
+    assert weight_bytes(model) < table.nbytes / 3
+    assert "agrees with its samples run alone" in check(model)
+    found = frames(model, np.eye(100, dtype=np.float32))
+    assert (np.abs(found - table) <= np.abs(table).max(1, keepdims=True) / 253).all()
+
+
+def test_convolutions_are_calibrated_and_the_report_is_true(tmp_path):
+    x = noise(20, 3, 8, 8)
+    np.save(tmp_path / "x.npy", x)
+    exact = C.convert(residual_network(C.input_variable((3, 8, 8), name="x")))
+    model, report = quantize_int8(exact, tmp_path / "x.npy")
+    onnx.checker.check_model(model, full_check=True)
+    assert "BatchNormalization" not in op_types(model) and model.metadata_props == exact.metadata_props
+    assert (report.layers, report.samples, report.warnings) == ({"Conv": 3}, 20, [])
+    (drift,) = report.drifts.values()
+    assert 0 < drift.relative == pytest.approx(error(frames(model, x), frames(exact, x)), rel=1e-3)
+    assert drift.relative < 0.05
+    assert model == quantize_int8(exact, tmp_path / "x.npy")[0]
+
+
+def test_convolutions_may_feed_a_recurrence(tmp_path):
+    x, state = noise(12, 3, 4, 4), C.placeholder(WIDTH)
+    np.savez(tmp_path / "x.npz", **{"x": x, "x.lengths": [7, 1, 4]})
+    features = C.reshape(residual_network(C.sequence.input_variable((3, 4, 4), name="x")), (256,))
+    y = C.sin(layer(features) / 8 + layer(C.sequence.past_value(state)) / 2)
+    exact = C.convert(y.replace_placeholders({state: y.output}))
+    model, report = quantize_int8(exact, tmp_path / "x.npz")
+    onnx.checker.check_model(model, full_check=True)
+    assert report.layers == {"Conv": 3, "MatMul": 2}
+    assert error(*(frames(each, [x[:5], x[5:]]) for each in (model, exact))) < 0.05
+
+
+def test_convolutions_stay_in_float_without_data():
+    y = residual_network(C.input_variable((3, 8, 8), name="x"))
+    with pytest.warns(UserWarning, match="stay in float.*--calibrate|Nothing was quantized"):
+        model = C.convert(y, quantize="int8")
+    assert model.graph == C.convert(y).graph and "--calibrate" in model.doc_string
+
+
+def test_a_fixed_batch_size_leaves_out_the_last_short_batch(tmp_path):
+    np.save(tmp_path / "x.npy", noise(7, WIDTH))
+    y = layer(C.input_variable(WIDTH))
+    assert quantize_int8(C.convert(y, batch_size=3), tmp_path / "x.npy")[1].samples == 6
+    with pytest.raises(C.Error, match="at least 8"):
+        C.convert(y, batch_size=8, quantize="int8", calibrate=tmp_path / "x.npy")
+
+
+def test_refusals(tmp_path):
+    y, data = layer(C.input_variable(WIDTH)), tmp_path / "x.npy"
+    np.save(data, np.full((2, WIDTH), np.inf, np.float32))
+    for options, message in [
+        ({"quantize": "int4"}, "must be 'int8'"),
+        ({"calibrate": data}, "add --quantize"),
+        ({"quantize": "int8", "streams": {"x": "S0"}}, "add --calibrate"),
+        ({"quantize": "int8", "gradients": "all"}, "gradients cannot be quantized"),
+        ({"quantize": "int8", "calibrate": data}, r"x\.npy.*NaN or infinity"),
+        ({"quantize": "int8", "calibrate": tmp_path}, "not a regular file"),
+        ({"quantize": "int8", "calibrate": data, "path": data}, "is the calibration data"),
+    ]:
+        with pytest.raises(C.Error, match=message):
+            C.convert(y, **options)
+    with pytest.raises(C.UnsupportedError, match="float64"):
+        C.convert(node("Tanh", fed("x", (2,), dtype=np.float64)).owner, quantize="int8")
+
+
+def test_drift_adds_up_batches_and_hides_nothing():
+    drift = Drift()
+    drift.add(np.array([[3.0, 0]]), np.array([[3.0, 0]]))
+    drift.add(np.array([[0, 4.0]]), np.array([[3.0, 0]]))
+    drift.add(np.zeros((1, 2)), np.zeros((2, 2)))
+    assert (drift.relative, drift.largest, drift.other_winner, drift.vectors, drift.other_sizes) == (1, 4, 1, 2, 1)
+    drift.add(np.ones(1), np.array([np.nan]))
+    assert drift.relative == drift.largest == np.inf
