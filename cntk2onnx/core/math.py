@@ -62,6 +62,8 @@ class Elementwise(Primitive):
     dtype: DType | None = None
     neutral: tuple[float | None, ...] = ()
     """For each input of a binary op, the value with which it returns the other."""
+    decisive: bool | None = None
+    """The value of one input that is the result whatever the other is. Known conditions leave no dead branch."""
 
     def __call__(self, *inputs: Node | float) -> Node:
         dtype = next((x.dtype for x in reversed(inputs) if isinstance(x, Node)), INT64)
@@ -71,6 +73,10 @@ class Elementwise(Primitive):
         return self.dtype or inputs[-1].dtype, broadcast_shapes(*(x.shape for x in inputs))
 
     def simplify(self, *inputs: Node) -> Node | None:
+        if self.decisive is not None and not any(x.rank for x in inputs):
+            for x in inputs:
+                if x.array is not None and x.array.item() == self.decisive:
+                    return x
         for neutral, x, other in zip(self.neutral, inputs, reversed(inputs), strict=False):
             if x.array is not None and x.array.size == 1 and x.rank <= other.rank and x.array.item() == neutral:
                 return other
@@ -113,8 +119,8 @@ less_equal = Elementwise("LessOrEqual", np.less_equal, dtype=BOOL)
 greater = Elementwise("Greater", np.greater, dtype=BOOL)
 greater_equal = Elementwise("GreaterOrEqual", np.greater_equal, dtype=BOOL)
 logical_not = Elementwise("Not", np.logical_not)
-logical_and = Elementwise("And", np.logical_and, neutral=(True, True))
-logical_or = Elementwise("Or", np.logical_or, neutral=(False, False))
+logical_and = Elementwise("And", np.logical_and, neutral=(True, True), decisive=False)
+logical_or = Elementwise("Or", np.logical_or, neutral=(False, False), decisive=True)
 where: Elementwise = Elementwise(_select, np.where, lambda g, y, c, a, b: (None, masked(g, c), where(c, 0, g)))
 
 maximum: Elementwise = Elementwise(
