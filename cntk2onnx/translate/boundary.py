@@ -36,7 +36,9 @@ class Source:
         if self.encoding == "dense":
             return Operand.of(rows["values"], self.layout)
         if self.encoding == "ids":
-            flat = core.one_hot(rows["indices"], core.size(self.shape), self.dtype)
+            ids, count = rows["indices"], core.size(self.shape)
+            # ONNX counts a negative index from the end. One past the end makes the run fail instead.
+            flat = core.one_hot(core.where(core.less(ids, 0), core.as_node(count), ids), count, self.dtype)
         else:
             flat = core.scatter_along(rows["values"], rows["indices"], core.size(self.shape))
         return Operand.of(flat, self.layout).reshape(self.shape)
