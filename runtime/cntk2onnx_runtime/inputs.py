@@ -26,7 +26,8 @@ class Input:
     recognized first, and lengths are examined as Python lists.
     """
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, *, chunks: bool = False) -> None:
+        """The `chunks` of a stream can be empty, which whole sequences cannot."""
         self.entry = entry
         self._dtype = np.dtype(entry.dtype)
         self._rank = len(entry.shape)
@@ -34,6 +35,7 @@ class Input:
         self._dense = entry.encoding == "dense"
         self._takes_sequences = entry.layout in ("frames", "sequence", "packed")
         self._needs_sequences = entry.layout in ("sequence", "packed")
+        self._takes_empty = chunks and self._needs_sequences
 
     def encode(self, value: Any, tensors: dict[str, Any]) -> tuple[int, Array | None]:
         """Adds the input's tensors. Returns the number of rows and, if the value holds sequences, their lengths."""
@@ -54,9 +56,12 @@ class Input:
             sizes = lengths.tolist()
             if not sizes:
                 raise ValueError("the batch is empty")
-            if 0 in sizes:
+            if 0 in sizes and not self._takes_empty:
                 raise ValueError(f"sequence {sizes.index(0)} is empty")
             time = max(sizes)
+            if not time:
+                self._encode_no_frames(lengths, tensors)
+                return 0, lengths
             if not self._takes_sequences:
                 if time != 1:
                     raise ValueError("the input has no sequence axis")
@@ -78,6 +83,13 @@ class Input:
         for key, part in parts.items():
             tensors[names[key]] = _padded(part, lengths, time) if layout == "sequence" else part
         return count, lengths
+
+    def _encode_no_frames(self, lengths: Array, tensors: dict[str, Any]) -> None:
+        leading = (len(lengths), 0) if self.entry.layout == "sequence" else (0,)
+        sample = {"dense": [n or 1 for n in self.entry.shape], "sparse": [1], "ids": []}[self.entry.encoding]
+        for key, name in self.entry.tensors.items():
+            dtype = self._dtype if key == "values" else np.int64
+            tensors[name] = lengths if key == "lengths" else np.zeros((*leading, *sample), dtype)
 
     def _encode_static(self, value: Any, tensors: dict[str, Any]) -> None:
         if isinstance(value, PackedValue):
@@ -161,7 +173,11 @@ class Input:
             sizes = list(map(len, items))
             lengths = np.array(sizes, np.int64)
             if 0 in sizes:
-                return None, None, lengths
+                filled = [item for item in items if len(item)]
+                if not (self._takes_empty and filled):
+                    return None, None, lengths
+                rows, _, lengths[lengths > 0] = self._split_list(filled)
+                return rows, None, lengths
             ids = first.ndim == 1 and not self._dense and first.dtype.kind in "iu"
             if ids or first.ndim > self._rank or (self.entry.shape == (1,) and max(sizes) > 1):
                 frames = first if len(items) == 1 else np.asarray(np.concatenate(items))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -65,12 +65,12 @@ class Session:
 
         With `keep_on_device` the arrays are OrtValues on the session's device, which any session takes as inputs.
         """
-        tensors, lengths = self._encode(inputs)
+        tensors, lengths = self._encode(inputs, self._inputs.values())
         return self._decode(self._execute(tensors, self._result_tensors if keep_on_device else ()), lengths)
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         """Raises the InputError that `run` would, without running."""
-        self._encode(inputs)
+        self._encode(inputs, self._inputs.values())
 
     def stream(self) -> Stream:
         """A new, independent stream of chunks."""
@@ -105,13 +105,13 @@ class Session:
         with self._lock:
             self._state = arrays
 
-    def _encode(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Lengths]:
+    def _encode(self, inputs: Mapping[str, Any], takers: Iterable[Input]) -> tuple[dict[str, Any], Lengths]:
         if type(inputs) is not dict or inputs.keys() != self._inputs.keys():
             inputs = self._by_name(inputs)
         tensors: dict[str, Any] = {}
         lengths: Lengths = {}
         sizes: dict[str | None, tuple[int, str]] = {}
-        for model_input in self._inputs.values():
+        for model_input in takers:
             entry = model_input.entry
             rows, given = model_input.encode(inputs[entry.name], tensors)
             if entry.layout == "static":
@@ -188,14 +188,15 @@ class Stream:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._inputs = [Input(each.entry, chunks=True) for each in session._inputs.values()]
         self._carried = session._links(recurrent=True)
         self._lock = threading.Lock()
         self._state: dict[str, Any] = {}
 
     def feed(self, chunks: Mapping[str, Any], *, keep_on_device: bool = False) -> dict[str, Any]:
-        """Takes the next frames of every sequence, as `Session.run` takes whole ones."""
+        """Takes the next frames of every sequence, as `Session.run` takes whole ones. There may be none."""
         session = self._session
-        tensors, lengths = session._encode(chunks)
+        tensors, lengths = session._encode(chunks, self._inputs)
         resident = session._result_tensors if keep_on_device else ()
         if session.device != "cpu":
             resident += tuple(self._carried.values())
