@@ -11,6 +11,10 @@ from cntk2onnx.semantics.context import Call
 from cntk2onnx.semantics.layout import SequenceLayout
 from cntk2onnx.semantics.operand import Level, Operand
 from cntk2onnx.semantics.registry import cntk_op
+from cntk2onnx.semantics.streams import resume
+
+MAX_OFFSET = 2**20
+"""Every run holds this many frames of history for each sequence, however short."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,8 @@ class Delay:
     @property
     def offset(self) -> int:
         offset: int = self.call["offset"]
-        if offset < 1:
-            raise GraphError(f"the delay must be at least one frame, not {offset}")
+        if not 1 <= offset <= MAX_OFFSET:
+            raise GraphError(f"the delay must be from 1 to {MAX_OFFSET:,} frames, not {offset}")
         return offset
 
     def history(self, initial: Operand) -> Node:
@@ -38,23 +42,20 @@ class Delay:
                 if self.future
                 else core.maximum(lengths - offset + steps, 0)
             )
-            value = core.take(initial.value, core.unsqueeze(initial.sequences.starts, 1) + frames)
+            # An empty sequence gives a spare row of zeros, not its neighbour's frame.
+            table = core.concat([initial.value, core.full((1, *initial.shape), 0, initial.dtype)], 0)
+            rows, spare = core.unsqueeze(initial.sequences.starts, 1) + frames, core.as_node(initial.sequences.frames)
+            value = core.take(table, core.where(core.equal(lengths, 0), spare, rows))
         else:
             value = core.unsqueeze(initial.value, 1)
         value = core.broadcast(value, (layout.batch, offset, *self.shape))
-        return self._resumed(value) if self.call.context.streaming else value
-
-    def _resumed(self, fresh: Node) -> Node:
+        if not self.call.context.streaming:
+            return value
         if self.future:
             raise GraphError("it looks ahead, so the model cannot stream")
-        if not all(isinstance(n, int) for n in self.shape):
-            raise GraphError("its state has a free dimension, so the model cannot stream")
-        # By default the input has no rows, and the initial state comes first.
-        rows = core.symbol("resumed")
-        given = self.call.context.resumed[self.call.uid] = core.leaf("state", fresh.dtype, (rows, *fresh.shape[1:]))
-        fits = core.equal(rows * (rows - self.layout.batch), 0)
-        joined = core.require(core.concat([given, fresh], 0), fits, "a state must have one row for each sequence")
-        return core.narrow(joined, 0, 0, self.layout.batch)
+        if initial.level == Level.FRAME:
+            raise GraphError("its initial state is the end of a sequence, so the model cannot stream")
+        return resume(self.call, value)
 
     def shift(self, frames: Node, initial: Operand) -> Node:
         layout, offset = self.layout, self.offset

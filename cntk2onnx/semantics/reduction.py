@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from cntk2onnx import core
@@ -13,6 +14,7 @@ from cntk2onnx.semantics.context import Call
 from cntk2onnx.semantics.layout import Layout
 from cntk2onnx.semantics.operand import Operand, position
 from cntk2onnx.semantics.registry import cntk_op
+from cntk2onnx.semantics.streams import so_far
 
 
 def _index_of(find: Callable[[Node, int], Node]) -> Callable[[Node, Sequence[int]], Node]:
@@ -39,6 +41,8 @@ _REDUCTIONS: dict[str, tuple[Callable[[Node, Sequence[int]], Node], float]] = {
     "Argmax": (_index_of(core.argmax), -math.inf),
     "Argmin": (_index_of(core.argmin), math.inf),
 }
+_RUNNING: dict[str, Callable[[Node, Node], Node]] = {"Sum": operator.add, "Max": core.maximum}
+"""The reductions over a sequence that a stream continues from chunk to chunk."""
 
 
 @cntk_op("ReduceElements")
@@ -62,13 +66,13 @@ def reduce_elements(call: Call, x: Operand) -> Operand:
         call.context.mixes_batch |= x.layout is not None
         result = Operand.of(reduce(x.all_rows(), [0, *axes]), None)
     elif kinds & {AxisKind.SEQUENCE, AxisKind.OPERAND_SEQUENCE}:
-        if call.context.streaming:
-            raise GraphError("it needs whole sequences, so the model cannot stream")
         layout = x.sequences
         value = core.squeeze(reduce(layout.unpack(x.all_rows(), neutral), [1, *(axis + 1 for axis in axes)]), 1)
         if name == "Mean":
             lengths = core.reshape(layout.lengths, (layout.batch,) + (1,) * x.rank)
             value = value * (core.cast(layout.longest, x.dtype) / core.cast(lengths, x.dtype))
+        if call.context.streaming and name in _RUNNING:
+            value = so_far(call, value, neutral, _RUNNING[name])
         result = Operand.of(value, layout.per_sequence)
     else:
         result = x.map(lambda value: reduce(value, axes))

@@ -13,6 +13,7 @@ from cntk2onnx.semantics.context import Call
 from cntk2onnx.semantics.layout import SequenceLayout
 from cntk2onnx.semantics.operand import Level, Operand, align
 from cntk2onnx.semantics.registry import cntk_op
+from cntk2onnx.semantics.streams import so_far
 
 
 def new_axis(call: Call, source: str) -> str | None:
@@ -84,7 +85,20 @@ def edge(call: Call, x: Operand) -> Operand:
     layout = x.sequences
     if x.level != Level.FRAME:
         return Operand(x.value, layout.per_sequence, x.level)
-    return Operand.of(core.Edge(call["last"])(x.value, layout.lengths), layout.per_sequence)
+    frame = Operand.of(core.Edge(call["last"])(x.value, layout.lengths), layout.per_sequence)
+    return _edge_so_far(call, frame, layout.lengths) if call.context.streaming else frame
+
+
+def _edge_so_far(call: Call, frame: Operand, lengths: core.Node) -> Operand:
+    """Chunks can be empty, so each frame has a column in front that tells whether there is one."""
+    present = core.cast(core.unsqueeze(core.minimum(lengths, 1), 1), frame.dtype)
+
+    def merge(before: core.Node, chunk: core.Node) -> core.Node:
+        preferred, other = (chunk, before) if call["last"] else (before, chunk)
+        return core.where(core.greater(core.narrow(preferred, 1, 0, 1), 0), preferred, other)
+
+    marked = so_far(call, core.concat([present, frame.flatten().value], 1), 0, merge)
+    return frame.with_value(core.narrow(marked, 1, 1, core.size(frame.shape))).reshape(frame.shape)
 
 
 @cntk_op("ReconcileDynamicAxis", guess=lambda call, x, like: x)

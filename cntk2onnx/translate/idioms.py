@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Container
+
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind, Variable
+from cntk2onnx.semantics.axis import Axis, AxisKind
 from cntk2onnx.semantics.context import Call, Context
+from cntk2onnx.semantics.reduction import reduce_elements
 from cntk2onnx.semantics.regions import PROPOSAL_LAYER
 from cntk2onnx.semantics.registry import Op
 from cntk2onnx.semantics.sequence import edge, new_axis
 from cntk2onnx.translate.steps import Step
 
 EDGE = "first or last frame"
-IDIOMS = {EDGE: Op(edge, along_sequence=True)}
+OVER_TIME = "reduction over the sequence"
+IDIOMS = {EDGE: Op(edge, along_sequence=True), OVER_TIME: Op(reduce_elements, along_sequence=True)}
+_NEUTRAL_PADDINGS = (("Sum", 0), ("Max", -math.inf))
 
 
-def shortcut(index: GraphIndex, step: Step) -> Step:
-    """`sequence.last` gathers the frames where a delay of zeros shows its initial state of 1. So does `first`."""
+def shortcut(index: GraphIndex, step: Step, given: Container[Variable]) -> Step:
+    """The step that does the work of the chain which ends in `step`, or else `step`. It skips nothing `given`."""
 
     def made_by(variable: Variable, ops: tuple[str, ...], arity: int) -> Step | None:
         function = variable.owner
-        if function is None or function.op not in ops or len(function.inputs) != arity:
+        if function is None or variable in given or function.op not in ops or len(function.inputs) != arity:
             return None
         return Step(function, function.op, function.attributes, [index.resolve(x) for x in function.inputs])
 
+    # `sequence.last` gathers the frames where a delay of zeros shows its initial state of 1. So does `first`.
     if (
         step.op == "GatherPacked"
         and len(step.inputs) == 2
@@ -37,6 +45,19 @@ def shortcut(index: GraphIndex, step: Step) -> Step:
         and new_axis(Call("", where.attributes, Context(), [""]), "") is None
     ):
         return Step(step.function, EDGE, {"last": delay.op == "FutureValue"}, step.inputs[:1])
+    # `sequence.reduce_sum` and `reduce_max` unpack, but their results do not show how long the padding was.
+    if (
+        step.op == "ReduceElements"
+        and len(step.inputs) == 1
+        and (block := getattr(index.enclosing.get(step.function), "block", None))
+        and block.op_name == "Sequence::ReduceElements"
+        and (unpack := made_by(step.inputs[0], ("UnpackSequence",), 1))
+        and not step.attributes.get("reductionKeepDimensions", True)
+        and (name := step.attributes.get("reductionOpName"), unpack.attributes.get("sequenceUnpackPaddingValue"))
+        in _NEUTRAL_PADDINGS
+    ):
+        attributes = {"reductionOpName": name, "axis": Axis(AxisKind.OPERAND_SEQUENCE)}
+        return Step(step.function, OVER_TIME, attributes, unpack.inputs)
     if step.op == "UserFunction" and step.attributes.get("native") and step.attributes.get("op_name") == PROPOSAL_LAYER:
         return Step(step.function, PROPOSAL_LAYER, step.attributes.get("state", {}), step.inputs)
     return step

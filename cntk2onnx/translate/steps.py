@@ -27,7 +27,7 @@ class Steps(dict[Function, Step]):
         index: GraphIndex,
         outputs: Iterable[Variable],
         given: Container[Variable] = (),
-        shortcut: Callable[[GraphIndex, Step], Step] = lambda index, step: step,
+        shortcut: Callable[[GraphIndex, Step, Container[Variable]], Step] = lambda index, step, given: step,
     ) -> None:
         """The search ends at the `given` variables."""
         super().__init__()
@@ -46,7 +46,7 @@ class Steps(dict[Function, Step]):
                 self.leaves.append(variable)
             elif function not in self:
                 inputs = [index.resolve(x) for x in function.inputs]
-                step = self[function] = shortcut(index, Step(function, function.op, function.attributes, inputs))
+                step = self[function] = shortcut(index, Step(function, function.op, function.attributes, inputs), given)
                 pending += reversed(step.inputs)
 
     def producer(self, variable: Variable) -> Step | None:
