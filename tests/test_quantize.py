@@ -92,6 +92,8 @@ def test_recurrences_shrink_and_ignore_padding_in_each_way_of_batching(kind, ker
     assert (model.graph.input, model.graph.output) == (exact.graph.input, exact.graph.output)
     assert Session(model).signature.mixes_batch and not Session(exact).signature.mixes_batch
     assert "made-up data" in model.doc_string and not report.warnings
+    read = {name for graph in graphs_in(model.graph) for each in graph.node for name in each.input}
+    assert read >= {tensor.name for tensor in model.graph.initializer}
     assert "mixes the samples" in check(model)
     for graph in list(graphs_in(model.graph))[1:]:  # Or else ONNX Runtime packs the weights anew at each step.
         made_here = {each.output[0] for each in graph.node}

@@ -30,7 +30,7 @@ def quantize_products(model: onnx.ModelProto) -> dict[str, int]:
     rewriter = _Rewriter(model)
     for graph in reversed(list(graphs_in(model.graph))):  # Innermost first, since `set_nodes` copies subgraphs.
         rewriter.rewrite(graph)
-    rewriter.editor.drop_unused_weights()
+    rewriter.editor.drop_unused_initializers()
     if rewriter.layers.keys() & {"MatMul", "LSTM"} and all(each.domain != _CONTRIB for each in model.opset_import):
         model.opset_import.add(domain=_CONTRIB, version=1)
     return {op_type: len(weights) for op_type, weights in rewriter.layers.items()}

@@ -27,11 +27,12 @@ class Editor:
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def drop_unused_weights(self) -> None:
-        read = read_counts(self._graph)
+    def drop_unused_initializers(self) -> None:
+        """ONNX Runtime would warn of each."""
+        used = {*read_counts(self._graph), *(value.name for value in self._graph.input)}
         for index, tensor in reversed(list(enumerate(self._graph.initializer))):
-            if tensor.name in self.weights and not read[tensor.name]:
-                del self.weights[tensor.name], self._graph.initializer[index]
+            if tensor.name not in used:
+                del self._graph.initializer[index]
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

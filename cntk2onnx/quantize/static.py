@@ -101,7 +101,7 @@ def _absorb_scales_and_biases(model: onnx.ModelProto) -> None:
             absorbed.add(node.name)
         conv.input[1:] = editor.add(conv.input[1], kernels), editor.add(f"{conv.input[1]}_bias", bias)
     set_nodes(model.graph, [node for node in model.graph.node if node.name not in absorbed])
-    editor.drop_unused_weights()
+    editor.drop_unused_initializers()
 
 
 def _per_channel(node: onnx.NodeProto, editor: Editor, kernels: Array) -> tuple[Array | float, Array | float] | None:
