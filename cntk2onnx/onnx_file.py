@@ -44,7 +44,7 @@ def write_onnx(model: onnx.ModelProto, path: Path) -> list[Path]:
     """Returns the files that it wrote. Neither replaces an old one until both are complete."""
     with atomic_write(path) as file:
         if not is_large(model):
-            file.write(model.SerializeToString())
+            file.writelines(_serialized(model))
             return [path]
         skeleton, offsets = _externalized(model, data_path(path).name)
         file.write(skeleton.SerializeToString())
@@ -108,6 +108,34 @@ def _externalized(model: onnx.ModelProto, location: str) -> tuple[onnx.ModelProt
         for key, value in {"location": location, "offset": offset, "length": length}.items():
             reference.external_data.add(key=key, value=str(value))
     return onnx.ModelProto(**_fields(model, but="graph"), graph=graph), offsets
+
+
+def _serialized(model: onnx.ModelProto) -> Iterator[bytes]:
+    """The bytes of `model.SerializeToString()`, which holds two more copies of the weights, a tensor at a time."""
+    model_start, model_end = _around(model, model.GRAPH_FIELD_NUMBER)
+    graph_start, graph_end = _around(model.graph, model.graph.INITIALIZER_FIELD_NUMBER)
+    sizes = [tensor.ByteSize() for tensor in model.graph.initializer]
+    headers = [_header(model.graph.INITIALIZER_FIELD_NUMBER, size) for size in sizes]
+    graph_size = sum(sizes) + sum(map(len, (graph_start, *headers, graph_end)))
+    yield from (model_start, _header(model.GRAPH_FIELD_NUMBER, graph_size), graph_start)
+    for header, tensor in zip(headers, model.graph.initializer, strict=True):
+        yield from (header, tensor.SerializeToString())
+    yield from (graph_end, model_end)
+
+
+def _around(message: onnx.ModelProto | onnx.GraphProto, number: int) -> list[bytes]:
+    """The serialized fields before and after one field."""
+    sides: list[dict[str, Any]] = [{}, {}]
+    for field, value in message.ListFields():
+        if field.number != number:
+            sides[field.number > number][field.name] = value
+    return [type(message)(**fields).SerializeToString() for fields in sides]
+
+
+def _header(number: int, size: int) -> bytes:
+    """What precedes a nested message: its field number below 16 with wire type 2, and its size as a varint."""
+    *low, high = (size >> shift & 0x7F for shift in range(0, size.bit_length() or 1, 7))
+    return bytes([number << 3 | 2, *(digit | 0x80 for digit in low), high])
 
 
 def _fields(message: onnx.ModelProto | onnx.GraphProto, but: str) -> dict[str, Any]:
