@@ -72,7 +72,7 @@ class Reshape(Primitive):
 
 
 def reshape(x: Node, shape: Sequence[Dim]) -> Node:
-    return Reshape()(x, *as_nodes(shape))
+    return x if x.shape == shape else Reshape()(x, *as_nodes(shape))
 
 
 def unsqueeze(x: Node, axis: int) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -68,11 +69,13 @@ class Primitive:
 
 
 class Node:
-    __slots__ = ("__weakref__", "dtype", "in_loop", "inputs", "primitive", "shape")
+    __slots__ = ("__weakref__", "array", "dtype", "in_loop", "inputs", "primitive", "shape")
     __array_ufunc__ = None  # Makes `array * node` reach __rmul__.
 
     def __init__(self, primitive: Primitive, inputs: tuple[Node, ...], dtype: DType, shape: Shape) -> None:
         self.primitive, self.inputs, self.dtype, self.shape = primitive, inputs, dtype, shape
+        self.array: Array | None = primitive.array if isinstance(primitive, Constant) else None
+        """The value, if this is a constant."""
         self.in_loop: bool = isinstance(primitive, Carry) or (
             not primitive.binds_carries and any(x.in_loop for x in inputs)
         )
@@ -81,11 +84,6 @@ class Node:
     @property
     def rank(self) -> int:
         return len(self.shape)
-
-    @property
-    def array(self) -> Array | None:
-        """The value, if this is a constant."""
-        return self.primitive.array if isinstance(self.primitive, Constant) else None
 
     def __repr__(self) -> str:
         return f"{type(self.primitive).__name__}:{self.dtype}{describe(self.shape)}"
@@ -213,7 +211,8 @@ def computed_as(dtype: DType) -> DType:
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Node:
     declared = np.asarray(value).dtype if dtype is None else np.dtype(dtype)
-    array = np.asarray(value, computed_as(declared))
+    with np.errstate(over="ignore"):  # A double in the file may be beyond float32, and is then infinite.
+        array = np.asarray(value, computed_as(declared))
     if array.size > _SMALL:
         return Node(Constant(array, name), (), declared, array.shape)
     key = declared, array.shape, array.tobytes(), name
@@ -233,7 +232,13 @@ def symbol(name: str) -> Node:
 
 
 def as_node(dim: Dim) -> Node:
-    return dim if isinstance(dim, Node) else constant(dim, INT64)
+    return dim if isinstance(dim, Node) else _known_size(dim)
+
+
+@functools.lru_cache(maxsize=1024)
+def _known_size(n: int) -> Node:
+    """The same few sizes are inputs of nearly every node."""
+    return constant(n, INT64)
 
 
 def as_nodes(dims: Iterable[Dim]) -> tuple[Node, ...]:

@@ -18,6 +18,7 @@ class GraphIndex:
         """Every function, and the block that it lies in."""
         self.variables: dict[Variable, None] = {}
         self._stands_for: dict[Variable, Variable] = {}
+        self._paths: dict[Function | None, str] = {}
         levels = [root]
         for start in levels:
             pending = [start]
@@ -33,7 +34,6 @@ class GraphIndex:
                     if block.root not in self.enclosing:
                         self.enclosing[block.root] = function
                         levels.append(block.root)
-        self._by_id = {variable.uid: variable for variable in reversed(self.variables)}
 
     def resolve(self, variable: Variable) -> Variable:
         """The leaf or primitive output that a block's output or placeholder stands for."""
@@ -64,25 +64,41 @@ class GraphIndex:
         return blocks[::-1]
 
     def block_path(self, function: Function) -> str:
-        return "/".join(
-            block.name or (block.block.op_name if block.block else "") for block in self.blocks_around(function)
-        )
+        innermost = self.enclosing.get(function)
+        if innermost not in self._paths:
+            blocks = self.blocks_around(function)
+            self._paths[innermost] = "/".join(x.name or (x.block.op_name if x.block else "") for x in blocks)
+        return self._paths[innermost]
 
     def describe(self, function: Function) -> str:
         """The op, name, id and block path, for messages."""
         name, path = f" {function.name!r}" if function.name else "", self.block_path(function)
         return f"{function.op}{name} ({function.uid}){f' in {path}' if path else ''}"
 
+    @functools.cached_property
+    def _by_id(self) -> dict[str, Variable]:
+        functions = {f.uid: f.outputs[0] for f in reversed(self.enclosing) if len(f.outputs) == 1}
+        return functions | {x.uid: x for x in reversed(self.variables)}
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Variable]]:
+        named: dict[str, list[Variable]] = {}
+        for x in self.variables:
+            if x.name:
+                named.setdefault(x.name, []).append(x)
+        return named
+
+    @functools.cached_property
+    def _results(self) -> set[Variable]:
+        return set(self.root.outputs)
+
     def select(self, selector: str) -> Variable:
         """The variable with this id, or else with this name. A name outside blocks hides the same name inside them."""
         if selector in self._by_id:
             return self._by_id[selector]
-        by_uid = next((function for function in self.enclosing if function.uid == selector), None)
-        if by_uid is not None and len(by_uid.outputs) == 1:
-            return by_uid.outputs[0]
-        named = [x for x in self.variables if x.name == selector and selector]
+        named = self._by_name.get(selector, [])
         for group in (
-            [x for x in self.root.outputs if x in named],
+            [x for x in named if x in self._results],
             [x for x in named if (self.enclosing[x.owner] is None if x.owner else x not in self._stands_for)],
             named,
         ):

@@ -29,6 +29,8 @@ class Context:
     """The input that holds the seed and the offset."""
     saved_rng: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The seed and offset that each drawing op was saved with."""
+    rng_positions: dict[str, int] = field(default_factory=dict)
+    """How many drawing ops came before each."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def _stream(call: Call) -> random.Stream:
     first_seed, _ = next(iter(context.saved_rng.values()))
     # The position keeps apart nodes with equal seeds. Neither it nor the distance between automatic seeds changes
     # when a script builds its graph again, as ids do, so a checkpoint's state resumes the same draws.
-    position = list(context.saved_rng).index(call.uid)
+    position = context.rng_positions.setdefault(call.uid, len(context.rng_positions))
     return random.Stream(context.rng, _as_int64((seed - first_seed) * 2**20 + position))
 
 

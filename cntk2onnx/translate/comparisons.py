@@ -63,9 +63,14 @@ class Dataflow:
         layers = (step for step in steps.values() if step.op in _LAYERS and step.function not in self.criterion_of)
         self.features = steps.upstream(x for step in layers if self._has_weights(step) for x in step.inputs)
         """What flows into a layer of the model."""
+        self._sole_sources = {step: self._sole_source(step) for step in steps.values()}
 
     def _has_weights(self, step: Step) -> bool:
         return any(x in self.weighted and x not in self.fed for x in step.inputs)
+
+    def _sole_source(self, step: Step) -> Variable | None:
+        sources = self.fed.intersection(step.inputs)
+        return sources.pop() if len(sources) == 1 and not self._has_weights(step) else None
 
     def modelled(self, variables: list[Variable]) -> list[Variable]:
         """Those that a model computed. Beside learned values, data that only met constants does not count."""
@@ -76,10 +81,9 @@ class Dataflow:
         """The values that `variable` was made from by a short chain of ops without weights, nearest first."""
         for _ in range(_LONGEST_TAIL):
             step = self.steps.producer(variable)
-            sources = {x for x in step.inputs if x in self.fed} if step else set()
-            if step is None or len(sources) != 1 or self._has_weights(step) or (ops and step.op not in ops):
+            if step is None or (source := self._sole_sources[step]) is None or (ops and step.op not in ops):
                 return
-            variable = sources.pop()
+            variable = source
             yield variable
 
     def made_by(self, variable: Variable, *ops: str) -> Step | None:

@@ -43,6 +43,8 @@ class _Builder:
     def __init__(self, boundary: Boundary, options: Options) -> None:
         self.boundary, self.options = boundary, options
         self.taken: set[str] = set()
+        self._numbers: dict[str, int] = {}
+        """The last number that was put after each name."""
         self.names = self._choose_names()
         self.kinds = self._choose_layouts()
         self.inputs: list[Port] = []
@@ -54,9 +56,9 @@ class _Builder:
 
     def _claim(self, *candidates: str) -> str:
         name = next((name for name in candidates if name and name not in self.taken), "")
-        number = 2
         while not name or name in self.taken:
-            name, number = f"{candidates[-1]}_{number}", number + 1
+            number = self._numbers[candidates[-1]] = self._numbers.get(candidates[-1], 1) + 1
+            name = f"{candidates[-1]}_{number}"
         self.taken.add(name)
         return name
 

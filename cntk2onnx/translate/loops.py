@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _DELAYS = ("PastValue", "FutureValue")
 _SHAPE_ROUNDS = 8
+_MAX_SHAPE_ROUNDS = 64
 
 
 def translate_cycle(walk: Walk, steps: list[Step]) -> None:
@@ -64,8 +65,9 @@ class _Recurrence:
     def __init__(self, walk: Walk, steps: list[Step]) -> None:
         self.walk, members = walk, set(steps)
         self.delays = [step for step in steps if step.op in _DELAYS and len(step.inputs) == 2]
-        others = [step for step in steps if step not in self.delays]
-        needs = _within(walk, set(others))
+        inside = members.difference(self.delays)
+        # The cycle was found against the flow of its values. Along it, shapes settle in few rounds.
+        others, needs = [step for step in reversed(steps) if step in inside], _within(walk, inside)
         self.body = []
         for part in components(others, needs):
             if len(part) > 1 or part[0] in needs(part[0]):
@@ -95,7 +97,7 @@ class _Recurrence:
         for step in self.delays:
             with walk.blame(step):
                 # Layers often delay one value in several places.
-                key = step.inputs[0], self._initial(step).value, step.attributes["offset"]
+                key = step.inputs[0], self._initial(step).value, walk.call(step)["offset"]
                 if key not in carried:
                     carried[key] = step, self._open(step, shapes[step])
                 values[step.function.outputs[0]] = carried[key][1].output
@@ -136,13 +138,13 @@ class _Recurrence:
     def _shapes(self) -> dict[Step, Shape]:
         """Starts from what the body gives without its state, and widens until nothing changes."""
         shapes: dict[Step, Shape] = {}
-        for _ in range(_SHAPE_ROUNDS + len(self.delays)):
+        for _ in range(min(_SHAPE_ROUNDS + len(self.delays), _MAX_SHAPE_ROUNDS)):
             values = self._probe(shapes)
             found = dict(shapes)
             for step in self.delays:
                 if step.inputs[0] in values:
                     with suppress(Error):
-                        found[step] = core.broadcast_shapes(values[step.inputs[0]].shape, self._initial(step).shape)
+                        found[step] = self._state_shape(step, values)
             if len(found) == len(shapes) and all(_same(found[step], shapes[step]) for step in shapes):
                 if len(shapes) == len(self.delays):
                     break
@@ -150,24 +152,42 @@ class _Recurrence:
             shapes = found
         return {step: self._initial(step).shape for step in self.delays} | shapes
 
+    def _state_shape(self, delay: Step, values: Mapping[Variable, Operand]) -> Shape:
+        return core.broadcast_shapes(values[delay.inputs[0]].shape, self._initial(delay).shape)
+
     def _probe(self, shapes: Mapping[Step, Shape]) -> Mapping[Variable, Operand]:
         """Runs the body on the states whose shapes are known so far. What fails for want of the others is left out."""
         layout, walk = self.frames.sequences, self.walk
         values = ChainMap[Variable, Operand]({}, walk.values)
+        readers: dict[Variable, list[Step]] = {}
+        for step in self.delays:
+            readers.setdefault(step.inputs[0], []).append(step)
+
+        def assume(delay: Step, shape: Shape) -> None:
+            carry = core.carry(self.frames.dtype, (layout.frames, *shape))
+            values[delay.function.outputs[0]] = Operand.of(carry, layout)
+
         for step, shape in shapes.items():
-            values[step.function.outputs[0]] = Operand.of(
-                core.carry(self.frames.dtype, (layout.frames, *shape)), layout
-            )
+            assume(step, shape)
         for step in self.body:
-            with suppress(Error):
-                values.update(walk.apply(step, values))
-            if step.function.outputs[0] in values:
-                continue
-            op, operands = walk.op(step), [values.get(x) for x in step.inputs]
-            with suppress(Error), walk.blame(step):
-                if (guess := op.suggest(walk.call(step), operands)) is not None:
-                    values[step.function.outputs[0]] = guess
+            values.update(self._attempt(step, values))
+            # Delays pass a shape on at once, or a line of them would take a round for each.
+            fresh = [x for x in step.function.outputs if x in values]
+            for delay in (delay for x in fresh for delay in readers.pop(x, ())):
+                with suppress(Error):
+                    assume(delay, self._state_shape(delay, values))
+                    fresh.append(delay.function.outputs[0])
         return values
+
+    def _attempt(self, step: Step, values: Mapping[Variable, Operand]) -> dict[Variable, Operand]:
+        """The step's outputs, or else a guess at the shape of the first, or nothing."""
+        walk = self.walk
+        with suppress(Error):
+            return walk.apply(step, values)
+        with suppress(Error), walk.blame(step):
+            if (guess := walk.op(step).suggest(walk.call(step), [values.get(x) for x in step.inputs])) is not None:
+                return {step.function.outputs[0]: guess}
+        return {}
 
 
 def _same(a: Shape, b: Shape) -> bool:
