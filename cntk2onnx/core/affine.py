@@ -14,6 +14,8 @@ from cntk2onnx.core.reduce import matmul
 
 _DEPTH = 12
 """Deeper than any cell's equations. Anything beyond is one opaque term."""
+_WIDEST = 2**20
+"""Wider than any cell's gates. Reading a row takes memory, and a file can declare any width."""
 
 
 def width(x: Node) -> int | None:
@@ -90,6 +92,8 @@ class AffineReader:
         return self.read(x, depth) if width(x) == size else None
 
     def _slice(self, x: Node, axis: int, size: int, depth: int) -> Affine | None:
+        if (width(x.inputs[0]) or 0) > _WIDEST:
+            return None
         whole, start = self.read(x.inputs[0], depth), as_dim(x.inputs[1])
         if whole is None or not isinstance(start, int) or axis == 0:
             return None

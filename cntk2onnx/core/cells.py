@@ -20,6 +20,7 @@ from cntk2onnx.core.steps import Block
 _ACTIVATIONS: dict[Primitive, str] = {tanh: "Tanh", relu: "Relu", sigmoid: "Sigmoid"}
 _ACTIVATION_COST = 400
 """For one hidden unit, in multiply-adds."""
+_SMALL_MATRIX = 256 * 256
 
 
 @dataclass
@@ -95,6 +96,9 @@ def fuse_cell(loop: Loop, wanted: Sequence[Node]) -> CellStepper | None:
         return None  # ONNX Runtime has no cells in double.
     if any(width(node) is None for node in loop_body(loop.updates)):
         return None
+    weights = {x: x.array.size for node in loop_body(loop.updates) for x in node.inputs if x.array is not None}
+    if size * size > _SMALL_MATRIX + sum(weights.values()):
+        return None  # An elementwise recurrence, which the kernels would need spelt out as a diagonal matrix.
     for equations in (*_lstm(loop), *_gru(loop), *_rnn(loop)):
         hidden = equations.carries[0]
         sources = {x for gate in equations.gates for x in gate.terms} - {loop.carries[hidden]}

@@ -34,7 +34,7 @@ class Lookup(Primitive):
         if slots == 1:
             rows = take(table, squeeze(indices, -1))
             return rows if is_full_of(values, 1) else rows * values
-        if values.rank > 2 or not isinstance(table.shape[1], int):
+        if values.rank > 2 or not isinstance(table.shape[1], int) or table.shape[1] == 0:
             return _all_rows(values, indices, table)
         parts, width = (values, indices, table), table.shape[1]
 

@@ -16,7 +16,7 @@ from cntk2onnx.semantics.registry import cntk_op
 
 
 def kernel_axes(call: Call, weights: Shape, rank: int) -> list[Sliding]:
-    if not 0 < rank <= len(weights) <= 2 * rank:
+    if not 0 < rank <= len(weights) <= 2 * rank or 0 in weights:
         raise GraphError(f"kernels of shape {core.describe(weights)} do not fit a sample of rank {rank}")
     return slidings(call, weights[-rank:], rank)
 
@@ -70,6 +70,8 @@ def _transposed(x: Node, kernels: Node, axes: list[Sliding], wanted: Sequence[in
     places = x.shape[2:]
     shape: Shape = tuple(axis.source_length(n) for axis, n in zip(axes, places, strict=True))
     if any(n > 0 for n in wanted):
+        if len(wanted) != len(shape):
+            raise GraphError(f"the output shape {tuple(wanted)} must have {len(shape)} axes, like the operand")
         shape = tuple(n if n > 0 else default for n, default in zip(wanted, shape, strict=True))
     windows = windows_over(axes, shape)
     if not all(map(core.may_equal, counts(windows, shape), places)):

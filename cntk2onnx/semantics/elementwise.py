@@ -33,7 +33,8 @@ def _straight_through(x: Node) -> Node:
     return 2 * core.cast(core.greater(x, 0), x.dtype) - 1 + (passed - core.stop_gradient(passed))
 
 
-_TABLE: dict[str, tuple[Callable[..., Node], str]] = {
+_Table = dict[str, tuple[Callable[..., Node], str]]
+_BINARY: _Table = {
     "Plus": (core.add, "a + b."),
     "Minus": (core.subtract, "a - b."),
     "ElementTimes": (core.multiply, "a * b."),
@@ -45,8 +46,12 @@ _TABLE: dict[str, tuple[Callable[..., Node], str]] = {
     "LessEqual": (_as_number(core.less_equal), "1 where a <= b, else 0."),
     "Greater": (_as_number(core.greater), "1 where a > b, else 0."),
     "GreaterEqual": (_as_number(core.greater_equal), "1 where a >= b, else 0."),
+}
+_TERNARY: _Table = {
     "Select": (lambda c, a, b: core.where(core.cast(c, core.BOOL), a, b), "a where the condition is not 0, else b."),
     "Clip": (_clip, "Tests the lower bound first. The bounds get no gradient."),
+}
+_UNARY: _Table = {
     "Negate": (core.negate, "-x."),
     "Abs": (core.absolute, "The absolute value."),
     "Floor": (core.floor, "Rounds down."),
@@ -76,22 +81,26 @@ _TABLE: dict[str, tuple[Callable[..., Node], str]] = {
 }
 
 
-def _register(name: str, function: Callable[..., Node], summary: str) -> None:
+def _register(name: str, arity: int, function: Callable[..., Node], summary: str) -> None:
     def translate(call: Call, *operands: Operand) -> Operand:
         return elementwise(function, *operands)
 
     translate.__doc__ = summary
-    cntk_op(name, broadcasts=True)(translate)
+    cntk_op(name, broadcasts=True, arity=arity)(translate)
 
 
-for _name, _entry in _TABLE.items():
-    _register(_name, *_entry)
+for _arity, _table in enumerate((_UNARY, _BINARY, _TERNARY), 1):
+    for _name, _entry in _table.items():
+        _register(_name, _arity, *_entry)
 
 
 @cntk_op("Cast")
 def cast(call: Call, x: Operand) -> Operand:
     """Changes the floating-point type."""
-    return x.map(lambda value: core.cast(value, call["newDataType"]))
+    dtype = call["newDataType"]
+    if dtype is None or dtype.kind != "f":
+        raise GraphError(f"it casts to {dtype}, which is not a floating-point type")
+    return x.map(lambda value: core.cast(value, dtype))
 
 
 @cntk_op("ConstantOp")

@@ -68,6 +68,8 @@ def windows_over(axes: Sequence[Sliding], shape: Shape) -> Windows:
 
 def per_axis(values: Sequence[T], window_rank: int, defaults: Sequence[T]) -> list[T]:
     """A short list repeats its first item up to the window's rank, and takes the defaults beyond."""
+    if not values:
+        raise GraphError("a setting of its window, such as the strides or the padding, is empty")
     repeated = [values[0]] * (window_rank - len(values)) + list(values)
     if len(repeated) > len(defaults):
         raise GraphError(f"the setting {tuple(values)} has more axes than the operand, which has {len(defaults)}")

@@ -16,6 +16,8 @@ from cntk2onnx.semantics.registry import cntk_op
 @cntk_op("BatchNormalization", guess=lambda call, x, *_: x, assigns_in_training=(3, 4, 5))
 def batch_normalization(call: Call, x: Operand, scale: Operand, bias: Operand, *running: Operand) -> Operand:
     """By the stored mean and variance. In training mode by the batch's, without padding, which update the stored."""
+    if len(running) not in (2, 3):
+        raise GraphError(f"the number of its inputs must be 5 or 6, not {3 + len(running)}")
     channels = core.size(scale.shape)
     layout = _channel_shape(x, channels, spatial=call["spatial"])
     if any(core.size(p.shape) != channels for p in (bias, *running[:2])):

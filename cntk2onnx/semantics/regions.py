@@ -27,7 +27,7 @@ def crop(call: Call, x: Operand, like: Operand, *ancestors: Operand) -> Operand:
     value = x.value
     for axis, offset in zip((-1, -2), call["offset"], strict=True):
         start, length = core.as_node(offset), like.shape[axis]
-        fits = core.logical_and(core.greater_equal(start, 0), core.less_equal(start + length, x.shape[axis]))
+        fits = core.logical_and(core.greater_equal(start, 0), core.less_equal(start, x.shape[axis] - length))
         value = core.narrow(value, axis, core.require(start, fits, "the crop reaches outside its input"), length)
     return x.with_value(value)
 

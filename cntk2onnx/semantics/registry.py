@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from cntk2onnx import core, semantics
+from cntk2onnx.errors import GraphError
 from cntk2onnx.semantics.context import Call
 from cntk2onnx.semantics.operand import Operand, elementwise
 
@@ -30,6 +33,23 @@ class Op:
     assigns_in_training: tuple[int, ...] = ()
     along_sequence: bool = False
     """It needs whole sequences, so it can neither sit in a loop nor stream."""
+    arity: int | None = None
+    """How many operands it takes, where the signature of `translate` does not tell."""
+
+    @functools.cached_property
+    def _operand_counts(self) -> tuple[int, float]:
+        if self.arity is not None:
+            return self.arity, self.arity
+        operands = list(inspect.signature(self.translate).parameters.values())[1:]
+        single = [x for x in operands if x.kind is x.POSITIONAL_OR_KEYWORD]
+        has_more = any(x.kind is x.VAR_POSITIONAL for x in operands)
+        return sum(x.default is x.empty for x in single), math.inf if has_more else len(single)
+
+    def check_count(self, count: int) -> None:
+        least, most = self._operand_counts
+        if not least <= count <= most:
+            wanted = least if least == most else f"at least {least}" if count < least else f"at most {most}"
+            raise GraphError(f"the number of its inputs must be {wanted}, not {count}")
 
     def suggest(self, call: Call, operands: Sequence[Operand | None]) -> Operand | None:
         """Something of the output's likely shape, while some operands are unknown."""
@@ -48,12 +68,13 @@ def cntk_op(
     assigns: tuple[int, ...] = (),
     assigns_in_training: tuple[int, ...] = (),
     along_sequence: bool = False,
+    arity: int | None = None,
 ) -> Callable[[T], T]:
     """Registers a translator. The first line of its docstring goes into the table of ops."""
 
     def register(translate: T) -> T:
         for name in names:
-            _ops[name] = Op(translate, broadcasts, guess, assigns, assigns_in_training, along_sequence)
+            _ops[name] = Op(translate, broadcasts, guess, assigns, assigns_in_training, along_sequence, arity)
         return translate
 
     return register

@@ -89,8 +89,9 @@ def _cut(value: Node, axis: int, begin: int, end: int, stride: int) -> Node:
 
 
 @cntk_op("Splice")
-def splice(call: Call, *parts: Operand) -> Operand:
+def splice(call: Call, first: Operand, *others: Operand) -> Operand:
     """Concatenates along an axis, which may be new, and broadcasts along the others."""
+    parts = first, *others
     rank = max(x.rank for x in parts)
     place = position(call["axis"], rank)
     rank, axis = rank - min(place, 0), max(place, 0) + 1

@@ -13,7 +13,7 @@ from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.index import Hardmax
 from cntk2onnx.core.node import Parameter, topological
 from cntk2onnx.core.rewrite import BEFORE_GRADIENTS, rewrite
-from cntk2onnx.errors import Error, GraphError
+from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import FREE, Function, Kind, Variable
 from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
@@ -66,7 +66,7 @@ class Translation:
         return variable in self._cuts or variable.kind in (Kind.INPUT, Kind.PLACEHOLDER)
 
     def _check_selections(self) -> None:
-        fed = [x for x in self.steps.leaves if self._is_fed(x)]
+        fed = dict.fromkeys(filter(self._is_fed, self.steps.leaves))
         for variable in (*self._cuts, *self._shapes, *self._encodings):
             if variable not in fed:
                 names = ", ".join(repr(x.name or x.uid) for x in fed) or "none"
@@ -116,6 +116,12 @@ class Translation:
             len(shape) != len(typed.shape) or any(0 < n != m for n, m in zip(typed.shape, shape, strict=True))
         ):
             raise GraphError(f"the shape {shape} does not fit {shown.name or shown.uid!r}, which has {typed.shape}")
+        if 0 in shape:
+            raise GraphError(f"the input {shown.name or shown.uid!r} has the shape {shape}, which holds no values")
+        if typed.dtype is not None and typed.dtype.kind != "f":
+            raise UnsupportedError(
+                f"the input {shown.name or shown.uid!r} is {typed.dtype}, a type that CNTK only stores"
+            )
         axes = (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS) if typed.dynamic_axes is None else typed.dynamic_axes
         sequence = next((axis.name for axis in axes if axis.kind == AxisKind.SEQUENCE), None)
         layout = self.boundary.layout(sequence) if axes else None

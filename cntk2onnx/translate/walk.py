@@ -89,9 +89,16 @@ class Walk:
 
     def apply(self, step: Step, values: Mapping[Variable, Operand]) -> dict[Variable, Operand]:
         with self.blame(step):
+            op = self.op(step)
+            op.check_count(len(step.inputs))
             operands = same_type(step.inputs, [values[x] for x in step.inputs])
-            result = self.op(step).translate(self.call(step), *operands)
-            return dict(zip(step.function.outputs, result if isinstance(result, tuple) else (result,), strict=True))
+            if operands and operands[0].dtype.kind != "f" and step.op != "Cast":
+                raise UnsupportedError(f"it computes on {operands[0].dtype}, a type that CNTK only stores")
+            result = op.translate(self.call(step), *operands)
+            results = result if isinstance(result, tuple) else (result,)
+            if len(results) != len(step.function.outputs):
+                raise GraphError(f"the number of its outputs must be {len(results)}, not {len(step.function.outputs)}")
+            return dict(zip(step.function.outputs, results, strict=True))
 
     @contextmanager
     def blame(self, step: Step) -> Iterator[None]:
@@ -99,6 +106,8 @@ class Walk:
             yield
         except Error as error:
             raise type(error)(f"{self.index.describe(step.function)}: {error}") from error
+        except OverflowError as error:
+            raise GraphError(f"{self.index.describe(step.function)}: a size or an offset is beyond 64 bits") from error
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             # Attributes and input counts come from the file, so they can be anything.
             cause = f"its inputs or attributes are not what this op takes ({error})"
@@ -106,11 +115,10 @@ class Walk:
 
     def _check_streams(self) -> None:
         """The last frame so far may be read, as long as it does not flow back into the frames."""
+        framed = self.steps.upstream(x for x, value in self.values.items() if isinstance(value.layout, SequenceLayout))
         for step in self.steps.values():
-            if step.op == EDGE and step.attributes["last"]:
-                after = self.steps.downstream(step.function.outputs)
-                if not any(isinstance(self.values[x].layout, SequenceLayout) for x in after if x in self.values):
-                    continue
+            if step.op == EDGE and step.attributes["last"] and framed.isdisjoint(step.function.outputs):
+                continue
             if self.op(step).along_sequence:
                 raise GraphError(
                     f"{self.index.describe(step.function)}: it needs whole sequences, so the model cannot stream"
