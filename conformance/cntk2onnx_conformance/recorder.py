@@ -23,6 +23,8 @@ LAYOUTS = ("static", "batch", "sequence")
 RANDOM_OPS = ("RandomDistribution", "RandomSample")
 # These hold positions in CNTK's own buffers, which mean nothing outside it.
 PRIVATE_OPS = ("PackedIndex", "LabelsToGraph")
+# What CNTK says when a slice leaves nothing of a sequence, or a kernel does not fit.
+TOO_SHORT = ("one frame long", "<= input dim")
 
 
 def layout(variable):
@@ -321,7 +323,7 @@ def random_feeds(arguments, options):
     for _ in range(options.batches):
         lengths = rng.randint(2, 10, options.batch_size)
         lengths[1:2] = 1
-        yield made_up_feed(arguments, lengths, draw, options.free_size)
+        yield made_up_feed(arguments, lengths + options.shortest - 1, draw, options.free_size)
 
 
 def source_names(arguments, options):
@@ -403,6 +405,7 @@ def parse_arguments():
     add("--batch-size", type=positive, default=4, metavar="N", help="sequences or samples in each (default: 4)")
     add("--range", nargs=2, type=float, default=(-1, 1), metavar=("LOW", "HIGH"), help="of random data (default: -1 1)")
     add("--free-size", type=positive, default=64, metavar="N", help="of free dimensions in random data (default: 64)")
+    add("--shortest", type=positive, default=1, metavar="N", help="frames of a random sequence, at least (default: 1)")
     add("--seed", type=int, default=0, help="of random data (default: 0)")
     return parser.parse_args()
 
@@ -426,6 +429,8 @@ def main():
         record(model, feeds, options.folder, options.gradients, not options.no_inner_nodes, origin=origin)
     except (ValueError, RuntimeError, EnvironmentError) as error:
         print("error: " + str(error).split("[CALL STACK]")[0].strip(), file=sys.stderr)
+        if options.data is None and any(sign in str(error) for sign in TOO_SHORT):
+            print("The random data may be too small for this model: raise --shortest or --free-size.", file=sys.stderr)
         return 2
     print("Recorded. Copy the folder to the new machine and run: cntk2onnx verify " + options.folder)
     return 0

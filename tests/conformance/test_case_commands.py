@@ -2,7 +2,9 @@
 
 import ast
 import json
+import runpy
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -20,6 +22,16 @@ def test_the_recorder_stands_alone_on_an_old_python(tmp_path):
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"cntk", "numpy", "scipy"}
     assert not [node for node in nodes if isinstance(node, ast.JoinedStr | ast.AnnAssign | ast.Nonlocal)]
+
+
+@pytest.mark.parametrize(("flags", "shortest"), [([], 1), (["--shortest", "5"], 5)])
+def test_the_recorder_makes_up_sequences_as_short_as_allowed(monkeypatch, flags, shortest):
+    monkeypatch.setitem(sys.modules, "cntk", SimpleNamespace())
+    monkeypatch.setattr(sys, "argv", ["record.py", "model", "folder", *flags])
+    recorder = runpy.run_module("cntk2onnx_conformance.recorder")
+    x = SimpleNamespace(shape=(2,), is_sparse=False, dynamic_axes=[SimpleNamespace(name=n) for n in ("batch", "time")])
+    feeds = recorder["random_feeds"]([x], recorder["parse_arguments"]())
+    assert [min(map(len, sequences)) for (sequences,) in feeds] == [shortest, shortest]
 
 
 def tensors(data_set, side, count):
