@@ -10,6 +10,7 @@ from onnxscript import opset18 as op
 
 import cntk2onnx as C
 from cntk2onnx.cli import main
+from cntk2onnx.semantics import user
 from cntk2onnx_runtime import Session
 from tests.doc_examples import run_examples
 from tests.user_functions import SEQUENCES, Custom, SumAndProduct, assert_sequences, square
@@ -157,6 +158,7 @@ def test_a_plugin_on_the_command_line(saved, tmp_path, monkeypatch, capsys):
     assert_sequences(Session("pair.onnx").run(DATA)["y"], [2 * s + 6 for s in SEQUENCES])
     frames = np.concatenate(SEQUENCES)
     np.savez("reference.npz", a=frames, b=frames + 2, y=2 * frames + 6)
+    user.equivalents.clear()
     assert main(["verify", saved, "reference.npz", "--plugin", "plugin.py"]) == 0
 
 
