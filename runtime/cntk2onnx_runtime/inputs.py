@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cntk2onnx_runtime.errors import InputError
+from cntk2onnx_runtime.lone_matrix import LoneMatrix
 from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse, largest
 from cntk2onnx_runtime.values import BATCH_AXIS, PackedValue, is_resident, shape_of, to_array, unpad
@@ -33,12 +34,15 @@ class Input:
         self._rank = len(entry.shape)
         self._size = entry.size
         self._dense = entry.encoding == "dense"
+        self._shortcut = LoneMatrix(entry) if entry.encoding == "sparse" else None
         self._takes_sequences = entry.layout in ("frames", "sequence", "packed")
         self._needs_sequences = entry.layout in ("sequence", "packed")
         self._takes_empty = chunks and self._needs_sequences
 
     def encode(self, value: Any, tensors: dict[str, Any]) -> tuple[int, Array | None]:
         """Adds the input's tensors. Returns the number of rows and, if the value holds sequences, their lengths."""
+        if self._shortcut and (encoded := self._shortcut.encode(value, tensors)):
+            return encoded
         try:
             return self._encode(value, tensors)
         except (ValueError, TypeError) as error:  # Numpy's own, on ragged or mixed lists.
@@ -280,7 +284,7 @@ def describe(value: Any) -> str:
 
 def _padded(frames: Any, lengths: Any, time: int) -> Array:
     """Input padding may hold anything, so the frames that follow fill it: one gather, and nothing to clear."""
-    array = frames if type(frames) is np.ndarray else to_array(frames)
+    array: Array = frames if type(frames) is np.ndarray else to_array(frames)
     if len(lengths) == 1:
         return array[None]
     if len(lengths) * time == len(array):

@@ -72,8 +72,7 @@ class SparseRows:
             return matrix
         matrix = matrix.tocsr()
         pointers = matrix.indptr
-        counts = pointers[1:] if len(pointers) == 2 else pointers[1:] - pointers[:-1]
-        return SparseRows(counts, matrix.indices, matrix.data, matrix.shape[-1])
+        return SparseRows(pointers[1:] - pointers[:-1], matrix.indices, matrix.data, matrix.shape[-1])
 
     @staticmethod
     def from_dense(matrix: Array) -> SparseRows:
