@@ -58,8 +58,6 @@ def times(call: Call, weight: Operand, x: Operand) -> Operand:
     result = product(x, weight, call["outputRank"])
     if call.get("inferInputRankToMap") != _SUMS_OVER_SEQUENCE:
         return result
-    if call.context.streaming:
-        raise GraphError("it sums over whole sequences, so the model cannot stream")
     return Operand.of(core.sum_frames(result.all_rows(), result.sequences.lengths), result.sequences.per_sequence)
 
 

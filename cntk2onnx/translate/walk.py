@@ -11,13 +11,13 @@ from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind, Variable
 from cntk2onnx.semantics import user
 from cntk2onnx.semantics.context import Call, Context
-from cntk2onnx.semantics.layout import SequenceLayout
 from cntk2onnx.semantics.operand import Operand
 from cntk2onnx.semantics.registry import Op, all_ops
 from cntk2onnx.translate import loops
 from cntk2onnx.translate.crops import Crops
-from cntk2onnx.translate.idioms import EDGE, IDIOMS
+from cntk2onnx.translate.idioms import IDIOMS
 from cntk2onnx.translate.steps import Step, Steps, components
+from cntk2onnx.translate.streaming import check_streams
 
 
 def find_op(step: Step) -> Op | None:
@@ -81,7 +81,7 @@ class Walk:
             else:
                 self.values.update(self.apply(component[0], self.values))
         if self.context.streaming:
-            self._check_streams()
+            check_streams(self)
         return self.values
 
     def needs(self, step: Step) -> list[Step]:
@@ -112,17 +112,6 @@ class Walk:
             # Attributes and input counts come from the file, so they can be anything.
             cause = f"its inputs or attributes are not what this op takes ({error})"
             raise GraphError(f"{self.index.describe(step.function)}: {cause}") from error
-
-    def _check_streams(self) -> None:
-        """The last frame so far may be read, as long as it does not flow back into the frames."""
-        framed = self.steps.upstream(x for x, value in self.values.items() if isinstance(value.layout, SequenceLayout))
-        for step in self.steps.values():
-            if step.op == EDGE and step.attributes["last"] and framed.isdisjoint(step.function.outputs):
-                continue
-            if self.op(step).along_sequence:
-                raise GraphError(
-                    f"{self.index.describe(step.function)}: it needs whole sequences, so the model cannot stream"
-                )
 
 
 def same_type(variables: Sequence[Variable], operands: Sequence[Operand]) -> list[Operand]:
