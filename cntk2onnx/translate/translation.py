@@ -42,7 +42,9 @@ class Translation:
         self._cuts = {self.index.resolve(x): x for x in self.select(options.inputs)}
         self._shapes = {self.index.resolve(self.index.select(key)): tuple(s) for key, s in options.shapes.items()}
         self._encodings: dict[Variable, Encoding] = {self.index.resolve(x): "dense" for x in self.select(options.dense)}
-        self._encodings |= {self.index.resolve(x): "ids" for x in self.select(options.ids)}
+        for x in self.select(options.ids):
+            if self._encodings.setdefault(self.index.resolve(x), "ids") != "ids":
+                raise GraphError(f"the input {x.name or x.uid!r} cannot be both dense and token ids")
 
         self.steps = Steps(self.index, self.outputs, self._cuts, shortcut)
         walk = Walk(self.index, self.steps, self.context)
@@ -69,10 +71,9 @@ class Translation:
         fed = dict.fromkeys(filter(self._is_fed, self.steps.leaves))
         for variable in (*self._cuts, *self._shapes, *self._encodings):
             if variable not in fed:
-                names = ", ".join(repr(x.name or x.uid) for x in fed) or "none"
-                raise GraphError(
-                    f"{variable.name or variable.uid!r} is not an input of the outputs; theirs are {names}"
-                )
+                shown, *inputs = (self._cuts.get(x, x) for x in (variable, *fed))
+                names = ", ".join(repr(x.name or x.uid) for x in inputs) or "none"
+                raise GraphError(f"{shown.name or shown.uid!r} is not an input of the outputs; theirs are {names}")
         for variable in self._differentiated:
             if variable.kind == Kind.OUTPUT and variable not in self._cuts:
                 raise GraphError(
