@@ -84,8 +84,11 @@ class Input:
         if self._needs_sequences:
             assert lengths is not None
             tensors[names["lengths"]] = lengths
+            if layout == "sequence":
+                for key, part in parts.items():
+                    parts[key] = _padded(part, lengths, time)
         for key, part in parts.items():
-            tensors[names[key]] = _padded(part, lengths, time) if layout == "sequence" else part
+            tensors[names[key]] = part
         return count, lengths
 
     def _encode_no_frames(self, lengths: Array, tensors: dict[str, Any]) -> None:
@@ -282,14 +285,15 @@ def describe(value: Any) -> str:
     return repr(value) if isinstance(value, PackedValue) else f"a value of type {type(value).__name__}"
 
 
-def _padded(frames: Any, lengths: Any, time: int) -> Array:
+def _padded(frames: Any, lengths: Array, time: int) -> Array:
     """Input padding may hold anything, so the frames that follow fill it: one gather, and nothing to clear."""
-    array: Array = frames if type(frames) is np.ndarray else to_array(frames)
+    array = frames if type(frames) is np.ndarray else to_array(frames)
     if len(lengths) == 1:
         return array[None]
     if len(lengths) * time == len(array):
         return array.reshape(len(lengths), time, *array.shape[1:])
-    return array.take((lengths.cumsum() - lengths)[:, None] + np.arange(time), axis=0, mode="clip")
+    positions: Array = (lengths.cumsum() - lengths)[:, None] + np.arange(time)
+    return np.asarray(array.take(positions, axis=0, mode="clip"))
 
 
 def _is_padded_pair(value: tuple[Any, ...]) -> bool:
