@@ -38,7 +38,7 @@ def schedule_loops(roots: Sequence[Node], *, fuse: bool = True) -> list[Node]:
     for loop, nodes in readers.items():
         groups[Loop(loop).lengths, max(depths[node] for node in nodes)].append(loop)
 
-    replaced = {}
+    replaced: dict[Node, Node] = {}
     for group in groups.values():
         parts: list[_Part] = []
         inputs: list[Node] = []
