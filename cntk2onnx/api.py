@@ -13,6 +13,7 @@ import onnx
 from cntk2onnx import onnx_file
 from cntk2onnx.building import running, variables
 from cntk2onnx.building.evaluation import prepare
+from cntk2onnx.collector import paused_collection
 from cntk2onnx.core.foreign import python_calls
 from cntk2onnx.errors import Error, UnsupportedError
 from cntk2onnx.formats.load import read_model
@@ -120,6 +121,7 @@ def convert(
     return result
 
 
+@paused_collection()
 def export(translation: Translation) -> onnx.ModelProto:
     complete(translation)
     return plain_onnx(translation)

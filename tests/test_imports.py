@@ -19,7 +19,7 @@ FOLDERS = {
 COMMAND_LINE = {"cli", "__main__"}
 CNTK_NAMES = {"building", "device", "initializer", "learners", "logging", "losses", "metrics", "ops", "random", "user"}
 API = {"__init__", "api", "session", "stages", "train", *CNTK_NAMES}
-BASE = {"errors", "onnx_file", "onnx_test_data", "cuda_kernels"}
+BASE = {"errors", "collector", "onnx_file", "onnx_test_data", "cuda_kernels"}
 CONVERSION = {"formats", "translate", "quantize"}
 LAYERS = [COMMAND_LINE, API, CONVERSION, {"graph"}, {"semantics"}, {"core"}, BASE]
 

@@ -44,14 +44,16 @@ class ScanStepper:
 
     def __init__(self, loop: Loop, wanted: Sequence[Node]) -> None:
         self._loop, self._results = loop, [*loop.updates, *wanted]
-        self._body = [node for node in loop_body(self._results) if node not in loop.carries]
+        carries = set(loop.carries)
+        self._body = [node for node in loop_body(self._results) if node not in carries]
         outside = dict.fromkeys([*(x for node in self._body for x in node.inputs), *self._results])
-        framed = [x for x in outside if not x.in_loop and x.shape[:1] == (loop.frames,)]
+        framed = dict.fromkeys(x for x in outside if not x.in_loop and x.shape[:1] == (loop.frames,))
         self._spreads = [x for x in framed if isinstance(x.primitive, Spread)]
         self._repeats = [
             x for x in framed if isinstance(x.primitive, Broadcast) and loop.frames not in x.inputs[0].shape
         ]
-        self.scanned = [x for x in framed if x not in self._spreads and x not in self._repeats]
+        unchanging = {*self._spreads, *self._repeats}
+        self.scanned = [x for x in framed if x not in unchanging]
         self.scanned = self.scanned or [broadcast(as_node(0), [loop.frames])]  # Scan counts steps by its inputs.
         factors = dict.fromkeys(node.inputs[1] for node in self._body if node.primitive == matmul)
         self._weights = [x for x in factors if x.rank == 2 and not x.in_loop and x not in framed]

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from cntk2onnx.collector import paused_collection
 from cntk2onnx.errors import FormatError
 from cntk2onnx.formats import legacy, v2
 from cntk2onnx.formats.dictionary import read_dictionary
@@ -43,6 +44,7 @@ _OTHER_FILES = {
 }
 
 
+@paused_collection()
 def read_model(path: str | os.PathLike[str]) -> Function:
     """Returns the root function of the CNTK model at `path`, or raises FormatError."""
     try:

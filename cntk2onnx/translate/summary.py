@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from cntk2onnx.collector import paused_collection
 from cntk2onnx.errors import Error
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Function, Kind, Variable
@@ -19,6 +20,7 @@ from cntk2onnx.translate.translation import Translation, type_of
 from cntk2onnx.translate.walk import find_op, unsupported
 
 
+@paused_collection()
 def summarize(root: Function, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
     index = GraphIndex(root)
     roles, steps = find_roles(root, index), Steps(index, root.outputs, shortcut=shortcut)

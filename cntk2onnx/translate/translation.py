@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from cntk2onnx import core
+from cntk2onnx.collector import paused_collection
 from cntk2onnx.core import DType, Node
 from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.index import Hardmax
@@ -32,6 +33,7 @@ from cntk2onnx_runtime.signature import Encoding
 class Translation:
     """Translates on construction. `carried` parameters become state, like those that the graph assigns to."""
 
+    @paused_collection()
     def __init__(self, root: Function, options: Options, carried: Collection[Variable] = ()) -> None:
         self.options, self.index, self.boundary = options, GraphIndex(root), Boundary()
         self.context = Context(training=options.training or bool(options.gradients), streaming=options.streaming)

@@ -1,6 +1,7 @@
 """Whatever the file holds, converting gives a valid model or one of our errors, in memory that the file justifies."""
 
 import contextlib
+import gc
 import random
 import tracemalloc
 
@@ -140,3 +141,14 @@ def test_a_declared_size_takes_no_memory(output):
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_refusal_leaves_the_garbage_collector_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(Error):
+            convert(node("Exp", X, X).owner)
+        assert gc.isenabled() is enabled
+    finally:
+        gc.enable()
