@@ -56,7 +56,8 @@ class CheckedLengths(Primitive):
         return INT64, lengths.shape
 
     def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
-        excess = op.Abs(op.Sub(op.ReduceSum(op.Abs(lengths)), op.vector([frames])))
+        total = op.vector([frames])  # Both sums equal it only if no length is negative.
+        excess = op.Max(op.Sub(op.ReduceSum(op.Abs(lengths)), total), op.Sub(total, op.ReduceSum(lengths)))
         shape = op.Add(op.vector(lengths.shape), excess)
         return op.Reshape(lengths, shape, allowzero=1, name="the lengths must add up to the number of frames")
 

@@ -33,7 +33,7 @@ def test_an_initial_state_that_its_own_recurrence_computes_is_refused():
         C.convert(output.replace_placeholders({state: output.output}))
 
 
-@pytest.mark.parametrize("lengths", [[3], [5], [2, 1], [2, 3], [5, -1], []])
+@pytest.mark.parametrize("lengths", [[3], [5], [2, 1], [2, 3], [5, -1], [3, -1], []])
 def test_packed_lengths_that_do_not_add_up_fail_the_run(lengths):
     x = C.sequence.input_variable(2, name="x")
     model = C.convert(C.sequence.last(close(lambda h: h + x)), sequences="packed")
