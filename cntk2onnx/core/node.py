@@ -32,6 +32,7 @@ MAX_RANK = 32
 MAX_ELEMENTS = 2**40
 _SMALL = 64
 _ALWAYS_FOLDED = 4096
+_MAX_GROWTH = 8
 
 
 class Primitive:
@@ -127,6 +128,8 @@ class Node:
 class Constant(Primitive):
     array: Array
     name: str = ""
+    origin_size: int = 0
+    """The size of the largest given constant that it was computed from, or its own if it was given."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,13 +198,20 @@ def apply(primitive: Primitive, inputs: Sequence[Node]) -> Node:
 
 def _folded(primitive: Primitive, inputs: tuple[Node, ...], dtype: DType, size: int) -> Node | None:
     constants = [x.primitive for x in inputs if isinstance(x.primitive, Constant)]
-    if len(constants) < len(inputs) or size > _ALWAYS_FOLDED + sum(c.array.size for c in constants):
-        return None  # A result larger than its sources would only grow the file.
+    if len(constants) < len(inputs):
+        return None
+    # A result larger than its sources would only grow the file, and repeated splices would double it each time.
+    if size > _ALWAYS_FOLDED + sum(min(c.array.size, _MAX_GROWTH * c.origin_size) for c in set(constants)):
+        return None
     with np.errstate(all="ignore"):
         result = primitive.fold(*(c.array for c in constants))
-        if result is None:
-            return None
-        return constant(result, dtype, max(constants, key=lambda c: c.array.size).name)
+    if result is None:
+        return None
+    name = max(constants, key=lambda c: c.array.size).name
+    node = constant(result, dtype, name, max(c.origin_size for c in constants))
+    if size > _SMALL:
+        _interned[primitive, inputs] = node  # Layers that share a weight then share what is made of it.
+    return node
 
 
 def computed_as(dtype: DType) -> DType:
@@ -209,16 +219,16 @@ def computed_as(dtype: DType) -> DType:
     return FLOAT32 if dtype == FLOAT16 else dtype
 
 
-def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "") -> Node:
+def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "", origin_size: int = 0) -> Node:
     declared = np.asarray(value).dtype if dtype is None else np.dtype(dtype)
-    with np.errstate(over="ignore"):  # A double in the file may be beyond float32, and is then infinite.
+    with np.errstate(all="ignore"):  # A double in the file may be beyond float32, and is then infinite.
         array = np.asarray(value, computed_as(declared))
     if array.size > _SMALL:
-        return Node(Constant(array, name), (), declared, array.shape)
+        return Node(Constant(array, name, origin_size or array.size), (), declared, array.shape)
     key = declared, array.shape, array.tobytes(), name
     node = _interned.get(key)
     if node is None:
-        node = _interned[key] = Node(Constant(array.copy(), name), (), declared, array.shape)
+        node = _interned[key] = Node(Constant(array.copy(), name, array.size), (), declared, array.shape)
     return node
 
 

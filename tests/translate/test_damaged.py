@@ -120,6 +120,12 @@ def wide_beside_a_product(x):
     return recurrence(x, lambda h: node("Tanh", times(node("Plus", x, h), np.ones((5000, 1)))))
 
 
+def doubled(value, rounds):
+    for _ in range(rounds):
+        value = node("Splice", value, node("Negate", value), axis=Axis.static(0))
+    return value
+
+
 @pytest.mark.parametrize(
     "output",
     [
@@ -130,8 +136,10 @@ def wide_beside_a_product(x):
         node("Exp", node("ConstantOp", fed("x", (WIDE,)), fillValue=1.0)),
         node("Plus", stored(np.ones((5000, 1))), stored(np.ones(5000))),
         node("Slice", fed("x", (WIDE,)), axis=Axis.static(0), beginIndex=0, endIndex=0, sliceStrides=-1),
+        doubled(stored(np.ones(100)), 18),
+        node("Splice", *[stored(np.ones(10_000))] * 200, axis=Axis.static(0)),
     ],
-    ids=["state", "wider state", "product", "sliced", "filled", "outer sum", "reversed"],
+    ids=["state", "wider state", "product", "sliced", "filled", "outer sum", "reversed", "doubled", "repeated"],
 )
 def test_a_declared_size_takes_no_memory(output):
     convert(wide_state(FRAMES).owner)  # The first conversion imports the ops.

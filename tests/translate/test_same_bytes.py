@@ -1,4 +1,4 @@
-"""The same model gives the same file, whatever the process."""
+"""The same model gives the same file, whatever the process, and the file holds each weight once."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from cntk2onnx.api import convert
+from cntk2onnx.graph.model import Kind
 from tests.plain_graphs import SEQUENCE, fed, node, stored, times
 from tests.recorded import CASES
 
@@ -43,3 +44,13 @@ def test_the_file_holds_what_protobuf_would_write(tmp_path, columns):
     delayed = node("PastValue", fed("x", (1,), SEQUENCE), stored(0), offset=1)
     model = convert(times(delayed, np.ones((1, columns))).owner, tmp_path / "model.onnx")
     assert (tmp_path / "model.onnx").read_bytes() == model.SerializeToString()
+
+
+@pytest.mark.parametrize("op", ["Times", "TransposeTimes"])
+@pytest.mark.parametrize("gradients", [None, "all"])
+def test_a_shared_weight_is_stored_once(op, gradients):
+    x, weight = fed("x", (20,)), stored(np.eye(20), Kind.PARAMETER)
+    for _ in range(5):
+        x = node("Tanh", node(op, weight, x, outputRank=1, inferInputRankToMap=-1))
+    initializers = convert(x.owner, gradients=gradients).graph.initializer
+    assert sum(np.prod(tensor.dims) == 400 for tensor in initializers) == 1
