@@ -19,7 +19,10 @@ from cntk2onnx.cli._terminal import printable, tell
 if TYPE_CHECKING:
     import onnx
 
+    from cntk2onnx.translate.translation import Translation
+
 CHECK_FAILED = 1
+_MAX_CHECKED_ELEMENTS = 2**25
 # Other endings are part of the name: trainers save epochs as model.dnn.1, model.dnn.2 and so on.
 _MODEL_SUFFIXES = (".cmf", ".cntk", ".dnn", ".model")
 
@@ -53,7 +56,7 @@ def execute(arguments: argparse.Namespace) -> int:
     translation = Translation(root, options)
     model = export(translation)
     try:
-        verdict = None if arguments.no_check else _check(model, path)
+        verdict = None if arguments.no_check else _check(model, path, translation)
     except ValueError as error:
         tell(f"cntk2onnx: the result failed its check, so nothing was written: {error}")
         tell("This is a fault in cntk2onnx, or a model that CNTK could not run either. --no-check writes it anyway.")
@@ -74,7 +77,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check(model: onnx.ModelProto, path: Path) -> str:
+def _check(model: onnx.ModelProto, path: Path, translation: Translation) -> str:
     """Runs before anything is written to `path`, so that a bad result never replaces a good one."""
     import tempfile
 
@@ -87,6 +90,9 @@ def _check(model: onnx.ModelProto, path: Path) -> str:
         import_onnxruntime()
     except SetupError:
         return 'Not checked, because ONNX Runtime is not installed: pip install "cntk2onnx[cpu]"'
+    stored, computed = translation.boundary.largest_values()
+    if computed > max(stored, _MAX_CHECKED_ELEMENTS):  # A small file can declare any shape.
+        return f"Not checked, because running the model takes a value of {computed:,} elements for one sample"
     if not is_large(model):
         return f"Checked: {check(model)}"
     # It can only be loaded from files. They go beside the output, where there must be room for them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from cntk2onnx import core
 from cntk2onnx.core import Dim, DType, Node, Shape
-from cntk2onnx.core.node import Array
+from cntk2onnx.core.node import Array, Parameter, topological
 from cntk2onnx.errors import GraphError
 from cntk2onnx.semantics.layout import Layout, SequenceLayout
 from cntk2onnx.semantics.operand import Operand
@@ -110,6 +111,15 @@ class Boundary:
 
     def roots(self) -> list[Node]:
         return [node for sink in self.sinks for node in (sink.value, sink.lengths) if node is not None]
+
+    def largest_values(self) -> tuple[int, int]:
+        """The elements of the largest weight and of the largest other value, over their axes of fixed size."""
+        stored, computed = [0], [0]
+        for node in topological(self.roots()):
+            is_stored = node.array is not None or isinstance(node.primitive, Parameter)
+            (stored if is_stored else computed).append(math.prod(n for n in node.shape if isinstance(n, int)))
+        defaults = [source.default.size for source in self.sources if source.default is not None]
+        return max(stored + defaults), max(computed)
 
     def transform(self, stage: Callable[[list[Node]], Sequence[Node]], also: Sequence[Node] = ()) -> list[Node]:
         """Passes all results through a stage that rebuilds the graph. Returns what became of the nodes `also`."""

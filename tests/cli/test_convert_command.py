@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from cntk2onnx import Session, convert, onnx_file
+from cntk2onnx.formats.v2_writer import write_model
 from cntk2onnx.graph.model import FREE
 from cntk2onnx_conformance import selfcheck
 from tests.plain_graphs import fed, node, times
@@ -196,3 +197,10 @@ def test_a_closed_pipe_ends_quietly(save):
             [sys.executable, "-m", "cntk2onnx", "inspect", model], stdout=pipe, stderr=subprocess.PIPE
         )
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_shape_too_large_to_run_is_written_unchecked(cli, tmp_path):
+    write_model(node("Tanh", fed("x", (2**31,))).owner, tmp_path / "huge.model")
+    status, out, _ = cli("convert", tmp_path / "huge.model")
+    assert status == 0 and (tmp_path / "huge.onnx").exists()
+    assert "Not checked" in out and "2,147,483,648" in out
