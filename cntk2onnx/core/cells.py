@@ -90,6 +90,7 @@ class CellStepper:
         return after, [reshape(hidden, (block.steps, block.rows, *x.shape[1:])) for x in self._wanted]
 
 
+@np.errstate(all="ignore")  # Weights may be infinite.
 def fuse_cell(loop: Loop, wanted: Sequence[Node]) -> CellStepper | None:
     size = width(loop.carries[0])
     if size is None or any(c.dtype.kind != "f" or c.dtype == FLOAT64 or width(c) != size for c in loop.carries):

@@ -36,6 +36,8 @@ def new_axis(call: Call, source: str) -> str | None:
 def where(call: Call, weights: Operand) -> Operand:
     """The index of each frame, repeated by its weight. Fractions carry over to the next frame."""
     layout = weights.sequences
+    if 0 in weights.shape:
+        raise GraphError("its condition holds no values")
     weight = core.cast(core.narrow(weights.flatten().all_rows(), 1, 0, 1), core.FLOAT64)
     # WhereNode adds up in double, and never takes back a frame when a weight is negative.
     wanted, made = (core.carry(core.FLOAT64, weight.shape) for _ in range(2))

@@ -78,6 +78,7 @@ REFUSED = {
     r"Sin 'bad'.*int8": node("Sin", integers(3), name="bad"),
     r"input 'bad' is int16": node("Sin", fed("bad", (3,), dtype=np.int16)),
     r"input 'bad' has the shape \(0,\)": node("Sin", fed("bad", (0,))),
+    r"Where 'bad'.*no values": node("Where", node("Plus", fed("x", (1,), SEQUENCE), stored([])), name="bad"),
     r"Cast 'bad'.*int8": node("Cast", X, name="bad", newDataType=np.dtype(np.int8)),
     r"OneHot 'bad'.*64 bits": node("OneHot", X, name="bad", numClass=2**64 - 1, onehotAxis=Axis.static(-1)),
     r"OneHot 'bad'.*impossible shape": node("OneHot", X, name="bad", numClass=2**50, onehotAxis=Axis.static(-1)),
