@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import helper
 
 from cntk2onnx.core.emit import Emitter, tensor_type
 from cntk2onnx.core.index import flip, scatter_along, take, top_indices
 from cntk2onnx.core.loop import Loop
-from cntk2onnx.core.math import minimum
+from cntk2onnx.core.math import maximum, minimum
 from cntk2onnx.core.move import arange, concat, full, narrow, reshape, unsqueeze
 from cntk2onnx.core.node import BOOL, INT64, Node, as_node
+from cntk2onnx.core.reduce import swap_last
 from cntk2onnx.core.sequences import longest, pack, starts
 from cntk2onnx.core.steps import Block, Stepper
 
@@ -31,15 +32,25 @@ class Batching:
         states, values = stepper.run(op, block)
         return [*(states[i] for i in self.finals), *(reshape(x, (loop.frames, *x.shape[2:])) for x in values)]
 
+    @property
+    def padded_frame_cost(self) -> int | None:
+        """None if it cannot be padded."""
+        return None if self.finals and not self.stepper.heeds_lengths else self.stepper.frame_cost
+
     def padded(self, op: Emitter) -> list[Node]:
-        """One block for all sequences, for a stepper that heeds their lengths."""
+        """One block for all sequences. Past its end, each goes on over other frames, and those results are dropped."""
         loop, stepper = self.loop, self.stepper
         batch, steps = loop.lengths.shape[0], longest(loop.lengths)
-        frames = minimum(unsqueeze(arange(steps), 1) + starts(loop.lengths), loop.frames - 1)
+        times = unsqueeze(arange(steps), 0)
+        if loop.reverse and not stepper.heeds_lengths:
+            times = maximum(unsqueeze(loop.lengths - 1, 1) - times, 0)  # This order is its own inverse.
+        frames = minimum(swap_last(times) + starts(loop.lengths), loop.frames - 1)
         scanned = [take(x, frames) for x in stepper.scanned]
-        block = Block(steps, batch, scanned, stepper.per_sequence, loop.initials, loop.reverse, loop.lengths)
+        block = Block(steps, batch, scanned, stepper.per_sequence, loop.initials)
+        if stepper.heeds_lengths:
+            block = replace(block, reverse=loop.reverse, lengths=loop.lengths)
         states, values = stepper.run(op, block)
-        cells = pack(unsqueeze(arange(batch), 1) + arange(steps) * batch, loop.lengths, loop.frames)
+        cells = pack(unsqueeze(arange(batch), 1) + times * batch, loop.lengths, loop.frames)
         return [*(states[i] for i in self.finals), *(take(_merged(x), cells) for x in values)]
 
     def ragged(self, op: Emitter) -> list[Node]:

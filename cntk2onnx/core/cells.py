@@ -13,7 +13,7 @@ from cntk2onnx.core.affine import Affine, AffineReader, Polynomial, as_dense, po
 from cntk2onnx.core.emit import Emitter
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.math import multiply, relu, sigmoid, tanh
-from cntk2onnx.core.move import broadcast, concat, reshape
+from cntk2onnx.core.move import broadcast, concat, is_full_of, reshape
 from cntk2onnx.core.node import FLOAT64, Array, Node, Primitive, constant, loop_body
 from cntk2onnx.core.steps import Block
 
@@ -36,6 +36,8 @@ class Equations:
 
 
 class CellStepper:
+    heeds_lengths = True
+
     def __init__(self, loop: Loop, equations: Equations, wanted: Sequence[Node]) -> None:
         self._loop, self._equations, self._wanted = loop, equations, wanted
         hidden, gates = loop.carries[equations.carries[0]], equations.gates
@@ -59,7 +61,8 @@ class CellStepper:
         self._weights = {
             key: constant(a[None], hidden.dtype, f"{equations.op_type}_{key}") for key, a in arrays.items()
         }
-        self.frame_cost = arrays["W"].size + arrays["R"].size + _ACTIVATION_COST * size
+        self.op_type = equations.op_type
+        self.frame_cost: int | None = arrays["W"].size + arrays["R"].size + _ACTIVATION_COST * size
         rows = [broadcast(reshape(x, (x.shape[0], width(x) or 0)), (loop.frames, width(x) or 0)) for x in sources]
         self.scanned = [concat(rows, 1)]
         self.per_sequence: list[Node] = []
@@ -68,9 +71,9 @@ class CellStepper:
     def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
         order, weights, dtype = self._equations.carries, self._weights, block.states[0].dtype
         shape = (1, block.rows, self._size)
-        states = [reshape(block.states[i], shape) for i in order]
+        states = [None if is_full_of(block.states[i], 0) else reshape(block.states[i], shape) for i in order]
         every, *finals = op.node(
-            self._equations.op_type,
+            self.op_type,
             [
                 block.scanned[0],
                 op.local(weights["W"]),

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import ClassVar
 
 from cntk2onnx.core.batching import Batching
-from cntk2onnx.core.cells import CellStepper, fuse_cell
+from cntk2onnx.core.cells import fuse_cell
 from cntk2onnx.core.emit import Branch, Emitted, Emitter, Pick
 from cntk2onnx.core.loop import EveryStep, FinalState, Loop, Recur
 from cntk2onnx.core.math import equal, greater, less, logical_and
@@ -17,7 +17,7 @@ from cntk2onnx.core.move import reshape
 from cntk2onnx.core.node import BOOL, INT64, Node, Primitive, Type, as_node, as_nodes, redirect, topological
 from cntk2onnx.core.reduce import reduce_min
 from cntk2onnx.core.sequences import longest
-from cntk2onnx.core.steps import ScanStepper
+from cntk2onnx.core.steps import ScanStepper, Stepper
 
 _BLOCK_OVERHEAD = 2_000_000
 """The multiply-adds that take as long as starting one more block of steps."""
@@ -75,26 +75,30 @@ class Run(Primitive):
     def infer(self, *inputs: Node) -> Type:
         return BOOL, ()
 
-    def _plans(self, inputs: Iterator[Node]) -> Iterator[Batching]:
+    def _plans(self, inputs: Iterator[Node]) -> Iterator[tuple[Batching, Batching]]:
+        """For each loop, how one sequence runs and how several do."""
         for part in self.parts:
             loop = Loop(Recur(part.reverse)(*islice(inputs, part.inputs)))
             wanted = list(islice(inputs, part.wanted))
             cell = fuse_cell(loop, wanted) if self.fuse else None
-            yield Batching(loop, cell or ScanStepper(loop, wanted), part.finals)
+            one: Stepper = cell or ScanStepper(loop, wanted)
+            # The RNN kernel's activation is not vectorised, which costs a batch more than the steps of a Scan do.
+            many = ScanStepper(loop, wanted) if cell and cell.op_type == "RNN" else one
+            yield Batching(loop, one, part.finals), Batching(loop, many, part.finals)
 
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
-        plans = list(self._plans(iter(inputs)))
-        steppers = [plan.stepper for plan in plans]
-        for node in (x for stepper in steppers for x in (*stepper.scanned, *stepper.per_sequence, *stepper.shared)):
-            op.name(node)
-        lengths, frames = plans[0].loop.lengths, as_node(plans[0].loop.frames)
+        singles, batches = zip(*self._plans(iter(inputs)), strict=True)
+        for stepper in (plan.stepper for plan in (*singles, *batches)):
+            for node in (*stepper.scanned, *stepper.per_sequence, *stepper.shared):
+                op.name(node)
+        lengths, frames = singles[0].loop.lengths, as_node(singles[0].loop.frames)
         batch = as_node(lengths.shape[0])
 
-        def each(way: Callable[[Batching, Emitter], list[Node]]) -> Branch:
+        def each(way: Callable[[Batching, Emitter], list[Node]], plans: Sequence[Batching] = batches) -> Branch:
             return lambda branch: [result for plan in plans for result in way(plan, branch)]
 
         def several(branch: Emitter) -> Sequence[Node]:
-            spare_frames = min(_BLOCK_OVERHEAD // x.frame_cost if isinstance(x, CellStepper) else 0 for x in steppers)
+            spare_frames = min(_BLOCK_OVERHEAD // cost if (cost := plan.padded_frame_cost) else 0 for plan in batches)
             if not spare_frames:
                 return each(Batching.ragged)(branch)
             # On an empty sequence, the kernels give zeros instead of the initial state.
@@ -105,4 +109,4 @@ class Run(Primitive):
         # Counting the lengths, which one sequence has no other use for, keeps their check in every branch.
         count = batch if batch.array is not None else op.wrap(op.Size(lengths), INT64, ())
         single = logical_and(equal(count, 1), greater(frames, 0))
-        return tuple(map(op.name, op.choose(single, each(Batching.one_sequence), several)))
+        return tuple(map(op.name, op.choose(single, each(Batching.one_sequence, singles), several)))

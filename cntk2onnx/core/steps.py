@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 from cntk2onnx.core.emit import Emitter
 from cntk2onnx.core.loop import Loop
-from cntk2onnx.core.move import Broadcast, broadcast
-from cntk2onnx.core.node import Dim, Node, as_node, loop_body, rebuild
-from cntk2onnx.core.reduce import matmul
+from cntk2onnx.core.math import Cast, Elementwise
+from cntk2onnx.core.move import Broadcast, Concat, Reshape, Slice, Transpose, broadcast
+from cntk2onnx.core.node import Dim, Node, as_node, loop_body, rebuild, size
+from cntk2onnx.core.reduce import MatMul, Reduce, Softmax, matmul
 from cntk2onnx.core.sequences import Spread
 
 
@@ -24,7 +25,7 @@ class Block:
     states: list[Node]
     reverse: bool = False
     lengths: Node | None = None
-    """Only for a fused cell: how many of the steps are real for each row."""
+    """How many of the steps are real for each row, if not all are."""
 
 
 class Stepper(Protocol):
@@ -33,14 +34,35 @@ class Stepper(Protocol):
     per_sequence: list[Node]
     shared: list[Node]
     """What it reads whole."""
+    heeds_lengths: bool
+    """Whether each row of a block can stop at its own length."""
+    frame_cost: int | None
+    """Roughly, in multiply-adds. None if that is unknown, or if frames that do not belong could make a step fail."""
 
     def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
         """The states after the block, and the wanted values as [steps, rows, ...]."""
         ...
 
 
+_NEVER_FAIL = (Elementwise, Cast, MatMul, Reduce, Softmax, Reshape, Broadcast, Slice, Concat, Transpose)
+_CELL_COST = 25
+"""Any other op's work on one cell, in multiply-adds."""
+
+
+def _frame_cost(body: Sequence[Node]) -> int | None:
+    total = _CELL_COST
+    for node in body:
+        cost = size((*node.shape[1:], node.inputs[0].shape[-1] if node.primitive == matmul else _CELL_COST))
+        if not isinstance(cost, int) or not isinstance(node.primitive, _NEVER_FAIL):
+            return None
+        total += cost
+    return total
+
+
 class ScanStepper:
     """Runs any body, as an ONNX Scan."""
+
+    heeds_lengths = False
 
     def __init__(self, loop: Loop, wanted: Sequence[Node]) -> None:
         self._loop, self._results = loop, [*loop.updates, *wanted]
@@ -57,6 +79,7 @@ class ScanStepper:
         self.scanned = self.scanned or [broadcast(as_node(0), [loop.frames])]  # Scan counts steps by its inputs.
         factors = dict.fromkeys(node.inputs[1] for node in self._body if node.primitive == matmul)
         self._weights = [x for x in factors if x.rank == 2 and not x.in_loop and x not in framed]
+        self.frame_cost = _frame_cost(self._body)
         self.per_sequence = [x.inputs[0] for x in self._spreads]
         self.shared = [x for x in outside if not x.in_loop and x not in framed] + [x.inputs[0] for x in self._repeats]
 

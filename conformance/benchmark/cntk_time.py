@@ -5,7 +5,6 @@ CNTK gets its best case: inputs converted beforehand, and results left in its ow
 
 import os
 import sys
-from functools import partial
 
 import cntk as C
 import numpy as np
@@ -33,7 +32,8 @@ def main(path, output_id, batch_path, result_path):
     with np.load(batch_path) as batch:
         feeds = [{x: to_value(x, batch) for x in model.arguments} for _ in range(2)]
     answer = np.concatenate([np.ravel(sample) for sample in model.eval(feeds[0])])
-    calls = [partial(model._forward, feed, {model.output: None}, C.cpu(), set()) for feed in feeds]
+    output, cpu = model.output, C.cpu()
+    calls = [lambda feed=feed: model._forward(feed, {output: None}, cpu, set()) for feed in feeds]
     np.savez(result_path, seconds=fastest(calls), answer=answer)
 
 

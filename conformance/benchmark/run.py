@@ -54,7 +54,7 @@ def measure(cntk: str, model: Path, size: int, folder: Path) -> tuple[float, flo
     # Without this, the MKL inside CNTK takes a slow path on AMD processors.
     finished = subprocess.run(command, env=os.environ | {"MKL_DEBUG_CPU_TYPE": "5"}, capture_output=True, text=True)
     if finished.returncode:
-        sys.exit(f"CNTK failed on {model}:\n{finished.stderr[-2000:]}")
+        sys.exit(f"CNTK failed on {model}:\n{finished.stderr.partition('[CALL STACK]')[0]}")
     with np.load(folder / "result.npz") as result:
         seconds, expected = float(result["seconds"]), result["answer"]
     answer = np.concatenate([np.ravel(sample) for sample in session.run(feed)[output.name]])

@@ -157,7 +157,7 @@ def test_cells_are_fused_by_their_equations_alone(cell):
 
 
 @pytest.mark.parametrize("cell", CELLS)
-@given(lengths=st.lists(st.integers(0, 6), max_size=5), reverse=st.booleans())
+@given(lengths=st.lists(st.integers(0, 6), max_size=5) | st.lists(st.integers(1, 6), max_size=5), reverse=st.booleans())
 def test_any_batch_equals_its_sequences_run_stepwise(cell, lengths, reverse):
     arrays = data(lengths, np.float32)
     for result, expected in zip(compiled(cell, reverse)[1](*arrays), stepwise(cell, reverse, *arrays), strict=True):

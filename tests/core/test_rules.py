@@ -161,4 +161,4 @@ def test_sparse_rows_of_any_width_equal_the_dense_product(bag_of_words, counts):
 def test_independent_loops_share_one_choice_of_batching():
     x = frames(3)
     both = C.splice(*(recurrence(lambda h, f=f: f(h + x)) for f in (C.sin, C.cos)))
-    assert op_types(C.convert(both)).count("If") == 1
+    assert [node.op_type for node in C.convert(both).graph.node].count("If") == 1

@@ -13,6 +13,7 @@ from cntk2onnx_conformance.comparison import Tolerance
 from cntk2onnx_conformance.values import fed_inputs
 from cntk2onnx_conformance.verify import verify_export
 from cntk2onnx_runtime import InputError, PackedValue
+from tests.core_runs import op_types
 from tests.plain_graphs import combine, fed, node
 from tests.recorded import CASES, EXAMPLE
 
@@ -105,7 +106,7 @@ def test_a_fixed_batch_takes_that_many_sequences(name, size):
 def test_a_fixed_batch_leaves_no_branch_for_a_single_sequence():
     """ONNX Runtime infers the shapes of dead branches too, and can refuse the file for them."""
     model = exported(CASES / "recurrence" / "rnn-sine" / "model.cntk", batch_size=2)
-    assert "If" not in {each.op_type for each in model.graph.node}
+    assert op_types(model).count("Scan") == 2  # Padded and ragged.
 
 
 def test_a_shape_fixes_a_free_dimension():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ from cntk2onnx_runtime.server.limits import RefusalError
 from cntk2onnx_runtime.server.metrics import Metrics
 from cntk2onnx_runtime.server.model import Job, ServedModel, Tensors
 
+_PATIENCE = 0.25
+"""Of the time that the last call took."""
+_MAX_PATIENCE_SECONDS = 0.025
+
 
 class _Waiting(NamedTuple):
     job: Job
@@ -18,7 +23,7 @@ class _Waiting(NamedTuple):
 
 
 class Batcher:
-    """Runs one call at a time. Whatever arrives during a call shares the next, so a lone request never waits.
+    """Runs one call at a time. Whatever arrives during a call shares the next. A lone client never waits.
 
     Everything but the call itself happens on the event loop.
     """
@@ -49,7 +54,16 @@ class Batcher:
 
     async def _drain(self) -> None:
         while self._waiting:
-            await self._run(self._take())
+            batch, started = self._take(), time.monotonic()
+            await self._run(batch)
+            if len(batch) > 1:
+                await self._regroup(len(self._waiting) + len(batch), time.monotonic() - started)
+
+    async def _regroup(self, expected: int, call_seconds: float) -> None:
+        """Clients that were just answered often ask again. Unless it waits for them, every call is half as full."""
+        deadline = time.monotonic() + min(call_seconds * _PATIENCE, _MAX_PATIENCE_SECONDS)
+        while len(self._waiting) < min(expected, self._model.max_batch_size) and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
 
     def _take(self) -> list[_Waiting]:
         """The oldest request, so that none starves, and those that can share its call."""
