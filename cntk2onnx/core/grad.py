@@ -7,8 +7,8 @@ from collections.abc import Container, Sequence
 
 from cntk2onnx.core.foreign import Foreign, Result
 from cntk2onnx.core.loop import EveryStep, Loop, Recur, carry
-from cntk2onnx.core.math import total
-from cntk2onnx.core.move import Pad, concat, full
+from cntk2onnx.core.math import Elementwise, total
+from cntk2onnx.core.move import Broadcast, Pad, concat, full
 from cntk2onnx.core.node import Carry, Node, as_shape, constant, loop_body, topological
 from cntk2onnx.core.reduce import sum_to
 from cntk2onnx.core.sequences import Edge
@@ -47,9 +47,10 @@ def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> list[Node | 
 
 
 def _pull(node: Node, g: Node, values: Sequence[Node], pending: Pending, active: Container[Node]) -> None:
+    broadcasts = isinstance(node.primitive, Elementwise | Broadcast)  # Other ops only spell free sizes differently.
     for x, term in zip(node.inputs, node.primitive.grad(g, *values), strict=False):
         if term is not None and x.dtype.kind == "f" and (x.in_loop or x in active):
-            pending[x].append(term if term.shape == x.shape else sum_to(term, x.shape))
+            pending[x].append(term if term.shape == x.shape else sum_to(term, x.shape, free_sizes_too=broadcasts))
 
 
 def _pull_loop(forward: Loop, inside: Pending, pending: Pending, active: Container[Node]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cntk2onnx.core.math import broadcast_shapes, cast, equal, exp, guarded_reciprocal, masked
-from cntk2onnx.core.move import broadcast, move_axis, reshape
+from cntk2onnx.core.move import broadcast, move_axis, narrow, reshape, resized
 from cntk2onnx.core.node import (
     INT64,
     Array,
@@ -20,6 +20,7 @@ from cntk2onnx.core.node import (
     Shape,
     Type,
     as_node,
+    constant,
     describe,
     may_equal,
     size,
@@ -86,9 +87,26 @@ def all_true(x: Node) -> Node:
     return equal(sum_all(1 - cast(x, INT64)), 0)
 
 
-def sum_to(x: Node, shape: Shape) -> Node:
+@dataclass(frozen=True)
+class _SumIfSingle(Primitive):
+    """Sums an axis if a free size turns out to be 1. Otherwise the axis has that size already."""
+
+    axis: int
+
+    def infer(self, x: Node, length: Node) -> Type:
+        return x.dtype, resized(x.shape, self.axis, length)
+
+    def emit(self, op: Emitter, y: Node, x: Node, length: Node) -> Emitted:
+        axes = narrow(constant([self.axis], INT64), 0, 0, cast(equal(length, 1), INT64))
+        return op.ReduceSum(x, axes, noop_with_empty_axes=1)
+
+
+def sum_to(x: Node, shape: Shape, *, free_sizes_too: bool) -> Node:
     """Undoes a broadcast."""
     padded = (1,) * (x.rank - len(shape)) + shape
+    for axis, n in enumerate(padded) if free_sizes_too else ():
+        if isinstance(n, Node) and x.shape[axis] is not n:
+            x = _SumIfSingle(axis)(x, n)
     return reshape(reduce_sum(x, [axis for axis, n in enumerate(padded) if n == 1]), shape)
 
 

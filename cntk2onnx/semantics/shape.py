@@ -73,15 +73,19 @@ def slice_(call: Call, x: Operand) -> Operand:
     return x
 
 
+def _an_axis(size: Dim) -> str:
+    return f"an axis of size {size}" if isinstance(size, int) else "a free axis of the size that was fed"
+
+
 def _cut(value: Node, axis: int, begin: int, end: int, stride: int) -> Node:
     whole = value.shape[axis]
     start, stop = begin if begin >= 0 else whole + begin, end if end > 0 else whole + end
     length = end - begin if (begin >= 0) == (end > 0) else stop - start
-    fits = (
-        not (isinstance(start, int) and isinstance(stop, int) and isinstance(whole, int)) or 0 <= start <= stop <= whole
-    )
-    if stride == 0 or not fits:
-        raise GraphError(f"[{begin}:{end}:{stride}] does not fit an axis of size {whole}")
+    misfit = f"[{begin}:{end}:{stride}] does not fit {_an_axis(whole)}"
+    if stride == 0:
+        raise GraphError(misfit)
+    spare = core.minimum(core.minimum(start, length), whole - stop)
+    value = core.require(value, core.greater_equal(spare, 0), misfit)
     if stride == 1:
         return core.narrow(value, axis, start, length)
     count = (length + abs(stride) - 1) // abs(stride)
@@ -118,10 +122,10 @@ def pad(call: Call, x: Operand) -> Operand:
         return x.with_value(core.pad(value, amounts, call.get("paddingConstantValue", 0)))
     edge = int(mode == _REFLECT)
     for axis, (head, foot) in amounts.items():
-        n = value.shape[axis]
-        if isinstance(n, int) and max(head, foot) > n - edge:
-            raise GraphError(f"cannot mirror {max(head, foot)} cells of an axis of size {n}")
-        if head or foot:
+        if widest := max(head, foot):
+            n = value.shape[axis]
+            misfit = f"cannot mirror {widest} cells of {_an_axis(n)}"
+            value = core.require(value, core.less_equal(widest + edge, n), misfit)
             cells = [head - 1 + edge - core.arange(head), core.arange(n), n - 1 - edge - core.arange(foot)]
             value = core.take(value, core.concat(cells, 0), axis)
     return x.with_value(value)
