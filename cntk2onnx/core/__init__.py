@@ -91,7 +91,6 @@ from cntk2onnx.core.node import (
     Shape,
     as_dim,
     as_node,
-    as_shape,
     constant,
     describe,
     leaf,
@@ -114,5 +113,5 @@ from cntk2onnx.core.reduce import (
     sum_all,
     swap_last,
 )
-from cntk2onnx.core.sequences import Edge, longest, mask, owners, pack, spread, starts, sum_frames, unpack
+from cntk2onnx.core.sequences import Edge, frame_count, longest, mask, owners, pack, spread, starts, sum_frames, unpack
 from cntk2onnx.core.trigonometry import acos, asin, asinh, atan, atanh, cos, cosh, sin, sinh, tan

@@ -9,7 +9,7 @@ from cntk2onnx.core.index import scatter_add, take
 from cntk2onnx.core.math import equal, maximum, where
 from cntk2onnx.core.move import narrow, reshape
 from cntk2onnx.core.node import BOOL, INT64, Dim, Gradients, Node, Primitive, Type, as_dim, as_node
-from cntk2onnx.core.reduce import reduce_max
+from cntk2onnx.core.reduce import reduce_max, sum_all
 
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
@@ -60,6 +60,20 @@ class CheckedLengths(Primitive):
         excess = op.Max(op.Sub(op.ReduceSum(op.Abs(lengths)), total), op.Sub(total, op.ReduceSum(lengths)))
         shape = op.Add(op.vector(lengths.shape), excess)
         return op.Reshape(lengths, shape, allowzero=1, name="the lengths must add up to the number of frames")
+
+
+@dataclass(frozen=True)
+class FrameCount(Primitive):
+    """The sum of the lengths. It never folds to a number, because loops tell their rows from other axes by it."""
+
+    def infer(self, lengths: Node) -> Type:
+        return INT64, ()
+
+    def emit(self, op: Emitter, y: Node, lengths: Node) -> Emitted:
+        return sum_all(lengths)
+
+
+frame_count = FrameCount()
 
 
 @dataclass(frozen=True)

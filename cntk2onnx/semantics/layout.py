@@ -29,7 +29,7 @@ class SequenceLayout(Layout):
 
     @staticmethod
     def of(axis: str, lengths: Node) -> SequenceLayout:
-        return SequenceLayout(lengths.shape[0], axis, lengths, core.sum_all(lengths))
+        return SequenceLayout(lengths.shape[0], axis, lengths, core.frame_count(lengths))
 
     @property
     def rows(self) -> Dim:

@@ -134,7 +134,7 @@ class _Builder:
             fed = leaf
             if kind == "sequence" and isinstance(layout, SequenceLayout):
                 fed = core.leaf(name, leaf.dtype, (layout.batch, self.times[layout.axis], *leaf.shape[1:]))
-                frames = self.replaced[core.as_node(layout.frames)] = core.sum_all(layout.lengths)
+                frames = self.replaced[core.as_node(layout.frames)] = core.frame_count(layout.lengths)
                 self.replaced[leaf] = core.pack(fed, layout.lengths, frames)
             self.inputs.append(Port(tensors[key], fed, source.default))
         if kind in ("sequence", "packed") and isinstance(layout, SequenceLayout):

@@ -5,9 +5,9 @@ import pytest
 import cntk2onnx as C
 
 
-def close(step, size=2):
+def close(step, size=2, initial=None):
     state = C.placeholder(size)
-    output = step(C.sequence.past_value(state))
+    output = step(C.sequence.past_value(state, initial))
     return output.replace_placeholders({state: output.output})
 
 
@@ -40,3 +40,21 @@ def test_packed_lengths_that_do_not_add_up_fail_the_run(lengths):
     session = onnxruntime.InferenceSession(model.SerializeToString())
     with pytest.raises(Exception, match="the lengths must add up"):
         session.run(None, {"x": np.ones((4, 2), np.float32), "x_lengths": np.int64(lengths)})
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_the_last_frame_of_an_emptied_sequence_is_not_the_initial_state(optimize):
+    rest = C.sequence.slice(C.sequence.input_variable(2, name="x"), 1, 0)
+    model = C.convert(C.sequence.last(close(lambda h: h + rest, initial=7), name="y"), optimize=optimize)
+    found = C.Session(model).run({"x": [np.ones((n, 2), np.float32) for n in (1, 3)]})["y"]
+    np.testing.assert_array_equal(found, [[0, 0], [9, 9]])
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_known_number_of_frames_is_not_taken_for_an_equal_size_of_the_state(batch):
+    size, rng = 2 * batch, np.random.default_rng(0)
+    weights, data = (rng.normal(size=shape).astype(np.float32) for shape in ((size, size), (batch, 2, size)))
+    frames = C.to_sequence(C.input_variable((2, size), name="x"))
+    output = C.sequence.last(close(lambda h: C.times(h, C.constant(weights)) + frames, size), name="y")
+    found = C.Session(C.convert(output, batch_size=batch)).run({"x": data})["y"]
+    np.testing.assert_allclose(found, data[:, 0] @ weights + data[:, 1], atol=1e-5)

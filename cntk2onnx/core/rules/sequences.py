@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cntk2onnx.core.loop import EveryStep, Loop
-from cntk2onnx.core.math import Cast, Elementwise
-from cntk2onnx.core.move import Reshape, reshape
+from cntk2onnx.core.math import Cast, Elementwise, greater, masked
+from cntk2onnx.core.move import Reshape, is_full_of, reshape
 from cntk2onnx.core.node import Node, apply
 from cntk2onnx.core.sequences import Edge, Spread
 
@@ -33,4 +33,10 @@ def final_state(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     recur, inner = node.inputs[0].inputs
     loop = Loop(recur)
     ends_there = node.primitive.last != loop.reverse and node.inputs[1] is loop.lengths
-    return loop.final(loop.updates.index(inner)) if ends_there and inner in loop.updates else None
+    if not ends_there or inner not in loop.updates:
+        return None
+    index = loop.updates.index(inner)
+    if is_full_of(loop.initials[index], 0):
+        return loop.final(index)
+    # An empty sequence ends in its initial state, but its last frame is zeros.
+    return masked(loop.final(index), reshape(greater(loop.lengths, 0), node.shape[:1] + (1,) * (node.rank - 1)))
