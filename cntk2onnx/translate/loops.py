@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from cntk2onnx import core
-from cntk2onnx.core import Shape
+from cntk2onnx.core import DType, Shape
 from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.graph.model import Variable
 from cntk2onnx.semantics.delay import CarriedDelay, Delay
@@ -85,6 +85,22 @@ class _Recurrence:
             self._refuse(self.delays[0], "nothing gives its recurrence a sequence axis")
         assert lender is not None
         self.frames = walk.values[lender]
+        self.dtypes = self._dtypes(steps)
+
+    def _dtypes(self, steps: list[Step]) -> dict[Step, DType]:
+        """The type of each step's result. A Cast within the cycle decides it for the steps that follow."""
+        walk, needs = self.walk, _within(self.walk, set(steps))
+        dtypes = {step: walk.call(step).get("newDataType") or self.frames.dtype for step in steps if step.op == "Cast"}
+        readers: dict[Step, list[Step]] = {step: [] for step in steps}
+        for step in steps:
+            for source in needs(step):
+                readers[source].append(step)
+        pending = list(dtypes)
+        for step in pending:
+            fresh = {reader: dtypes[step] for reader in readers[step] if reader not in dtypes}
+            dtypes |= fresh
+            pending += fresh
+        return dtypes or dict.fromkeys(steps, self.frames.dtype)
 
     def _refuse(self, step: Step, reason: str) -> None:
         raise GraphError(f"{self.walk.index.describe(step.function)}: {reason}")
@@ -128,7 +144,7 @@ class _Recurrence:
 
     def _initial(self, step: Step) -> Operand:
         initial = self.walk.values[step.inputs[1]]
-        value = core.cast(initial.value, self.frames.dtype)
+        value = core.cast(initial.value, self.dtypes[step])
         return initial.with_value(value if value.array is None else core.constant(value.array, value.dtype))
 
     def _open(self, step: Step, shape: Shape) -> CarriedDelay:
@@ -164,7 +180,7 @@ class _Recurrence:
             readers.setdefault(step.inputs[0], []).append(step)
 
         def assume(delay: Step, shape: Shape) -> None:
-            carry = core.carry(self.frames.dtype, (layout.frames, *shape))
+            carry = core.carry(self.dtypes[delay], (layout.frames, *shape))
             values[delay.function.outputs[0]] = Operand.of(carry, layout)
 
         for step, shape in shapes.items():

@@ -58,3 +58,13 @@ def test_a_known_number_of_frames_is_not_taken_for_an_equal_size_of_the_state(ba
     output = C.sequence.last(close(lambda h: C.times(h, C.constant(weights)) + frames, size), name="y")
     found = C.Session(C.convert(output, batch_size=batch)).run({"x": data})["y"]
     np.testing.assert_allclose(found, data[:, 0] @ weights + data[:, 1], atol=1e-5)
+
+
+def test_a_state_keeps_its_own_type_when_the_frames_have_another():
+    x, start = C.sequence.input_variable(1, dtype=np.float32), 2.0**30
+
+    def count(state):
+        return state + C.cast(x * C.greater(C.cast(state, np.float32), 0), np.float64)
+
+    (found,) = close(count, 1, C.constant(start, dtype=np.float64)).eval({x: [np.ones((3, 1), np.float32)]})
+    np.testing.assert_array_equal(found, start + np.float64([[1], [2], [3]]))
