@@ -194,7 +194,8 @@ class _Inference:
                 with suppress(Error if guessed else UnsupportedError):
                     found = self._run(step)
             guessed |= found is None
-            types = found or [(self._guess(step, op), _common_dtype(step.inputs), None)] * len(types)
+            dtype = attributes.get("newDataType") if step.op == "Cast" else _common_dtype(step.inputs)
+            types = found or [(self._guess(step, op), dtype, None)] * len(types)
         # A user function that we cannot run may yet be registered.
         valid_until = min(map(_valid_until, step.inputs), default=math.inf) if op is not None else _edits
         for output, (shape, dtype, axes) in zip(function.outputs, types, strict=True):

@@ -66,5 +66,7 @@ def test_a_state_keeps_its_own_type_when_the_frames_have_another():
     def count(state):
         return state + C.cast(x * C.greater(C.cast(state, np.float32), 0), np.float64)
 
-    (found,) = close(count, 1, C.constant(start, dtype=np.float64)).eval({x: [np.ones((3, 1), np.float32)]})
+    output = close(count, 1, C.constant(start, dtype=np.float64))
+    assert output.dtype == np.float64
+    (found,) = output.eval({x: [np.ones((3, 1), np.float32)]})
     np.testing.assert_array_equal(found, start + np.float64([[1], [2], [3]]))
