@@ -188,7 +188,8 @@ log_add_exp = Elementwise(
     lambda g, y, a, b: (g * precise_sigmoid(a - b), g * precise_sigmoid(b - a)),
 )
 
-_LOG_FLOOR, _LOG_OF_FLOOR = 1e-37, -85.1
+# CNTK has these as float32 in every precision, and the slope below the floor magnifies the difference.
+_LOG_FLOOR, _LOG_OF_FLOOR = float(np.float32(1e-37)), float(np.float32(-85.1))
 guarded_log = Elementwise(
     lambda op, x: where(less(x, _LOG_FLOOR), _LOG_OF_FLOOR, log(x)),
     lambda x: np.where(x < _LOG_FLOOR, _LOG_OF_FLOOR, np.log(x)),

@@ -96,8 +96,9 @@ def rounding(kit):
     return joined(C.round(x) * x, C.floor(x), C.ceil(x))
 
 
-@case(batches=ONE_BATCH)
-def log_at_and_below_zero(kit):
+@case(PRECISIONS, batches=ONE_BATCH)
+def log_at_and_below_zero(kit, dtype):
+    kit.dtype = dtype
     return [C.log(kit.batch(4, cycling(0, -3, 1e-38, 1e-30)))]
 
 
