@@ -131,6 +131,11 @@ def test_a_rule_for_gradients_fires_and_changes_nothing(rule):
     assert measure(optimized) < measure(plain)
 
 
+def test_extreme_factors_are_not_merged():
+    x = C.input_variable(2)
+    np.testing.assert_allclose((x * 1e30 * 1e30).eval([[1e-35, 0]]), [[1e25, 0]], rtol=1e-6)
+
+
 def test_a_relu_stops_the_infinite_gradient_of_a_root():
     x = C.input_variable(2, needs_gradient=True)
     np.testing.assert_array_equal(C.sqrt(C.relu(x)).grad({x: [[-1, 4]]}), [[0, 0.25]])

@@ -20,19 +20,30 @@ def _by_constant(node: Node, operation: object) -> tuple[Node, Node] | None:
     return None
 
 
+def _scaled(node: Node) -> tuple[Node, Node] | None:
+    """Not by a factor so extreme that multiplying it in another order could overflow or underflow."""
+    operands = _by_constant(node, multiply)
+    factor = operands[1].array if operands else None
+    return (
+        operands
+        if factor is not None and ((factor == 0) | (abs(factor) > 1e-12) & (abs(factor) < 1e12)).all()
+        else None
+    )
+
+
 def _has_constant_weight(node: Node) -> bool:
     return node.primitive == matmul and node.inputs[1].array is not None and node.inputs[1].rank == 2
 
 
 def scale_weights(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     """Moves a constant factor, such as a stabiliser or a normalisation, into the weights before or after it."""
-    if _has_constant_weight(node) and (scaled := _by_constant(node.inputs[0], multiply)):
+    if _has_constant_weight(node) and (scaled := _scaled(node.inputs[0])):
         x, factor = scaled
         return matmul(x, node.inputs[1] * reshape(factor, (*factor.shape, 1)))
-    if (scaled := _by_constant(node, multiply)) is None:
+    if (scaled := _scaled(node)) is None:
         return None
     x, factor = scaled
-    if earlier := _by_constant(x, multiply):
+    if earlier := _scaled(x):
         return earlier[0] * (earlier[1] * factor)
     product, bias = (sole(x) and _by_constant(x, add)) or (x, None)
     if not _has_constant_weight(product) or not sole(product):
