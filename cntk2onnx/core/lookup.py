@@ -35,18 +35,18 @@ class Lookup(Primitive):
             rows = take(table, squeeze(indices, -1))
             return rows if is_full_of(values, 1) else rows * values
         if values.rank > 2 or not isinstance(table.shape[1], int) or table.shape[1] == 0:
-            return _all_rows(values, indices, table)
+            return all_rows(values, indices, table)
         parts, width = (values, indices, table), table.shape[1]
 
         def large(branch: Emitter) -> Sequence[Node]:
             wide = greater(as_node(slots), _WIDE_ROW // width)
-            return branch.choose(wide, lambda inner: [_row_by_row(inner, *parts)], lambda _: [_all_rows(*parts)])
+            return branch.choose(wide, lambda inner: [_row_by_row(inner, *parts)], lambda _: [all_rows(*parts)])
 
         cells = op.wrap(op.Size(indices), INT64, ())
-        return op.choose(greater(cells, _CACHED // width), large, lambda _: [_all_rows(*parts)])[0]
+        return op.choose(greater(cells, _CACHED // width), large, lambda _: [all_rows(*parts)])[0]
 
 
-def _all_rows(values: Node, indices: Node, table: Node) -> Node:
+def all_rows(values: Node, indices: Node, table: Node) -> Node:
     return squeeze(matmul(unsqueeze(values, -2), take(table, indices)), -2)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from cntk2onnx.core.rewrite import AFTER_GRADIENTS, rewrite
 from cntk2onnx.core.rules.selection import multiply_gates
+from cntk2onnx.core.rules.sparse import embed_tokens
 from cntk2onnx.core.scan import schedule_loops
 from cntk2onnx.core.serialize import to_onnx
 from cntk2onnx.core.tails import keep_sigmoid_tails
@@ -30,6 +31,7 @@ def interface_of(translation: Translation) -> Interface:
     boundary, options = translation.boundary, translation.options
     if options.optimize:
         boundary.transform(lambda roots: rewrite(roots, AFTER_GRADIENTS))
+        boundary.transform(embed_tokens)
         if translation.context.training:
             boundary.transform(multiply_gates)
     boundary.transform(keep_sigmoid_tails)

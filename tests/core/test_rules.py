@@ -163,6 +163,12 @@ def test_sparse_rows_of_any_width_equal_the_dense_product(bag_of_words, counts):
     np.testing.assert_allclose(session.run({"x": sparse.csr_matrix(rows)})["y"], rows @ table, atol=1e-4)
 
 
+def test_tokens_that_feed_a_recurrence_are_looked_up_without_a_branch():
+    embedded = C.times(frames(9, is_sparse=True), weight(9, 3))
+    graph = recurrence(lambda h: C.sin(h + embedded))
+    assert [node.op_type for node in both_ways(graph)[1].graph.node].count("If") == 1
+
+
 def test_independent_loops_share_one_choice_of_batching():
     x = frames(3)
     both = C.splice(*(recurrence(lambda h, f=f: f(h + x)) for f in (C.sin, C.cos)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from cntk2onnx.core.index import Hardmax, ScatterAlong, ScatterInto, argmax, take_along
-from cntk2onnx.core.lookup import lookup
+from cntk2onnx.core.lookup import all_rows, lookup
+from cntk2onnx.core.loop import Loop, Recur
 from cntk2onnx.core.math import add, multiply
 from cntk2onnx.core.move import Reshape, full, reshape
-from cntk2onnx.core.node import Node
+from cntk2onnx.core.node import Node, rebuild, topological
 from cntk2onnx.core.reduce import Reduce, matmul, reduce_sum
 
 
@@ -49,3 +50,16 @@ def sparse_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:
         if isinstance(term.primitive, ScatterAlong) and base.shape == term.shape and sole(term):
             return ScatterInto(term.primitive.axis)(base, *term.inputs[:2])
     return None
+
+
+def embed_tokens(roots: Sequence[Node]) -> list[Node]:
+    """The frames of a recurrence are tokens, not large bags, so their lookups need no choice at run time."""
+    order = topological(roots)
+    frames = {Loop(node).frames for node in order if isinstance(node.primitive, Recur)}
+
+    def at_once(old: Node, node: Node) -> Node:
+        chooses = old.primitive == lookup and old.inputs[0].shape[-1] != 1
+        return all_rows(*node.inputs) if chooses and old.shape[0] in frames else node
+
+    copies = rebuild(order, {}, at_once)
+    return [copies[root] for root in roots]
