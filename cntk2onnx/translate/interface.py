@@ -170,6 +170,9 @@ class _Builder:
         for stem, dims in (("batch", batches), ("frames", packed), ("time", {t: a for a, t in self.times.items()})):
             for i, (dim, axis) in enumerate(dims.items()):
                 sizes[dim] = (stem == "batch" and self.options.batch_size) or (f"{stem}_{axis}" if i else stem)
+        for source in self.boundary.sources:
+            if source.encoding == "sparse":
+                sizes[core.as_node(source.leaves["indices"].shape[-1])] = f"{self.names[source]}_slots"
         for port in self.inputs:
             for position, size in enumerate(port.node.shape):
                 if isinstance(size, Node):
