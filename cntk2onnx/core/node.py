@@ -331,6 +331,8 @@ def substitute(roots: Sequence[Node], replaced: Mapping[Node, Node]) -> list[Nod
 
 def redirect(roots: Sequence[Node], replaced: Mapping[Node, Node]) -> list[Node]:
     """Like `substitute`, for replacements that have replaced nodes among their own ancestors."""
+    if not replaced:
+        return list(roots)
     copies: dict[Node, Node] = {}
     for node in _post_order(roots, lambda _: False, lambda node: replaced.get(node, node).inputs):
         source = replaced.get(node, node)

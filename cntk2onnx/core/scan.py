@@ -51,7 +51,7 @@ def schedule_loops(roots: Sequence[Node], *, fuse: bool = True) -> list[Node]:
             results += [*finals, *every]
         several = Run(tuple(parts), fuse)(*inputs)
         replaced |= {node: Pick(i, node.dtype)(several, *as_nodes(node.shape)) for i, node in enumerate(results)}
-    return redirect(roots, replaced) if replaced else list(roots)
+    return redirect(roots, replaced)
 
 
 @dataclass(frozen=True)

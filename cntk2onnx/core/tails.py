@@ -16,7 +16,7 @@ from cntk2onnx.core.math import (
     precise_sigmoid,
     sigmoid,
 )
-from cntk2onnx.core.node import BOOL, Node, rebuild, topological
+from cntk2onnx.core.node import BOOL, Node, redirect, topological
 from cntk2onnx.core.reduce import MatMul
 
 _MAGNIFYING = (guarded_log, log, guarded_reciprocal, divide, guarded_power, guarded_sqrt)
@@ -31,7 +31,4 @@ def keep_sigmoid_tails(roots: Sequence[Node]) -> list[Node]:
         hides = primitive is sigmoid or isinstance(primitive, MatMul | Convolve) or primitive.binds_carries
         if magnifies or (node in exposed and not hides):
             exposed.update(node.inputs)
-    copies = rebuild(
-        order, {}, lambda old, new: precise_sigmoid(*new.inputs) if old.primitive is sigmoid and old in exposed else new
-    )
-    return [copies[root] for root in roots]
+    return redirect(roots, {x: precise_sigmoid(*x.inputs) for x in order if x.primitive is sigmoid and x in exposed})

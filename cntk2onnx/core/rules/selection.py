@@ -19,7 +19,7 @@ from cntk2onnx.core.math import (
     where,
 )
 from cntk2onnx.core.move import is_full_of
-from cntk2onnx.core.node import FLOAT64, Node, rebuild, topological
+from cntk2onnx.core.node import FLOAT64, Node, redirect, topological
 from cntk2onnx.core.trigonometry import acos, asin, atanh
 
 
@@ -50,9 +50,5 @@ def multiply_gates(roots: Sequence[Node]) -> list[Node]:
     order = topological(roots)
     if any(node.primitive in _STEEP for node in order):
         return list(roots)
-
-    def multiplied(old: Node, node: Node) -> Node:
-        return node.inputs[0] * cast(greater(node.inputs[1], 0), node.dtype) if node.primitive is gate else node
-
-    copies = rebuild(order, {}, multiplied)
-    return [copies[root] for root in roots]
+    gates = [node for node in order if node.primitive is gate]
+    return redirect(roots, {x: x.inputs[0] * cast(greater(x.inputs[1], 0), x.dtype) for x in gates})

@@ -9,7 +9,7 @@ from cntk2onnx.core.lookup import all_rows, lookup
 from cntk2onnx.core.loop import Loop, Recur
 from cntk2onnx.core.math import add, multiply
 from cntk2onnx.core.move import Reshape, full, reshape
-from cntk2onnx.core.node import Node, rebuild, topological
+from cntk2onnx.core.node import Node, redirect, topological
 from cntk2onnx.core.reduce import Reduce, matmul, reduce_sum
 
 
@@ -56,10 +56,5 @@ def embed_tokens(roots: Sequence[Node]) -> list[Node]:
     """The frames of a recurrence are tokens, not large bags, so their lookups need no choice at run time."""
     order = topological(roots)
     frames = {Loop(node).frames for node in order if isinstance(node.primitive, Recur)}
-
-    def at_once(old: Node, node: Node) -> Node:
-        chooses = old.primitive == lookup and old.inputs[0].shape[-1] != 1
-        return all_rows(*node.inputs) if chooses and old.shape[0] in frames else node
-
-    copies = rebuild(order, {}, at_once)
-    return [copies[root] for root in roots]
+    choosing = [node for node in order if node.primitive == lookup and node.inputs[0].shape[-1] != 1]
+    return redirect(roots, {node: all_rows(*node.inputs) for node in choosing if node.shape[0] in frames})
