@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from cntk2onnx.core.rewrite import AFTER_GRADIENTS, rewrite
 from cntk2onnx.core.rules.selection import multiply_gates
 from cntk2onnx.core.rules.sparse import embed_tokens
+from cntk2onnx.core.rules.winograd import tile_gradients
 from cntk2onnx.core.scan import schedule_loops
 from cntk2onnx.core.serialize import to_onnx
 from cntk2onnx.core.tails import keep_sigmoid_tails
@@ -34,6 +35,7 @@ def interface_of(translation: Translation) -> Interface:
         boundary.transform(embed_tokens)
         if translation.context.training:
             boundary.transform(multiply_gates)
+            boundary.transform(tile_gradients)
     boundary.transform(keep_sigmoid_tails)
     mixes_batch = translation.context.mixes_batch or bool(translation.differentiated)
     interface = build_interface(boundary, options, mixes_batch=mixes_batch)

@@ -1,0 +1,153 @@
+"""Gradients of convolutions by Winograd's method: a quarter of the multiplications, and no copies of patches.
+
+Images are cut into tiles, and each tile is read as a polynomial and evaluated at a few points. There, a convolution
+is one matrix product over the channels for each point. The forward pass is left alone, because the method rounds
+differently from cell to cell, which would open ReLUs at an exact zero and break the ties of a maximum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cntk2onnx.core.convolution import ConvolveTransposed, KernelGradient
+from cntk2onnx.core.move import reshape
+from cntk2onnx.core.node import FLOAT32, Array, Node, constant, redirect, size, topological
+from cntk2onnx.core.reduce import as_matrix, matmul, swap_last
+from cntk2onnx.core.windows import Window
+
+_FINITE_POINTS = np.array([0, 1, -1, 2, -0.5])
+_POINTS = len(_FINITE_POINTS) + 1
+"""The last is infinity, where a polynomial's value is its leading coefficient. More would cost precision."""
+_PATCH_COST = 150
+"""Copying one cell into patches, in multiply-adds."""
+_TRANSFORM_COST = 30
+"""Moving one cell through a transform, besides its arithmetic."""
+_SMALL_BATCH = 8
+"""The rows over which the work on the kernels is taken to spread."""
+
+
+def _evaluation(coefficients: int) -> Array:
+    return np.vstack([np.vander(_FINITE_POINTS, coefficients, increasing=True), np.eye(coefficients)[-1]])
+
+
+def _interpolation() -> Array:
+    """For each point, the polynomial that is zero at all others."""
+    finite = [np.append(np.poly(np.delete(_FINITE_POINTS, i))[::-1], 0) for i in range(_POINTS - 1)]
+    return np.vstack([*finite, np.poly(_FINITE_POINTS)[::-1]])
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The transforms along one axis of the image. Those of images are [points * tiles, cells]."""
+
+    window: Window
+    inputs: int
+    outputs: int
+
+    @property
+    def tile(self) -> int:
+        return _POINTS + 1 - self.window.size
+
+    @property
+    def tiles(self) -> int:
+        return math.ceil(self.outputs / self.tile)
+
+    def of_input(self) -> Array:
+        return self._banded(_interpolation(), self.inputs, self.window.before)
+
+    def of_output(self) -> Array:
+        return self._banded(_evaluation(self.tile), self.outputs, 0)
+
+    def of_kernel(self) -> Array:
+        at_own_point = (_interpolation() * _evaluation(_POINTS)).sum(1, keepdims=True)
+        return np.asarray(_evaluation(self.window.size) / at_own_point)
+
+    def _banded(self, block: Array, cells: int, padding: int | Node) -> Array:
+        assert isinstance(padding, int)
+        places = np.arange(self.tiles)[:, None] * self.tile + np.arange(block.shape[1]) - padding
+        return np.tensordot(block, places[..., None] == np.arange(cells), (1, 1)).reshape(-1, cells)
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    down: _Axis
+    across: _Axis
+    channels: int
+    maps: int
+
+    @staticmethod
+    def of(node: Node) -> _Tiling | None:
+        if not isinstance(node.primitive, KernelGradient) or node.dtype != FLOAT32 or node.primitive.groups > 1:
+            return None
+        windows, (x, g) = node.primitive.windows, node.inputs
+        sizes = [n for n in (*x.shape[1:], *g.shape[1:]) if isinstance(n, int) and n > 0]
+        if len(windows) != 2 or len(sizes) < 6 or any(w.stride * w.dilation > 1 or not 1 < w.size < 6 for w in windows):
+            return None
+        channels, height, width, maps, down, across = sizes
+        return _Tiling(_Axis(windows[0], height, down), _Axis(windows[1], width, across), channels, maps)
+
+    def saving(self, transformed: int, copied: int) -> float:
+        """In multiply-adds for each row, given how many channels need a transform, or else a copy into patches."""
+        down, across, pairs = self.down, self.across, self.channels * self.maps
+        cells, taps = down.outputs * across.outputs, down.window.size * across.window.size
+        transform = _POINTS * across.tiles * down.inputs * (across.inputs + _POINTS * down.tiles)
+        products = _POINTS**2 * (down.tiles * across.tiles + (taps + _TRANSFORM_COST) / _SMALL_BATCH) * pairs
+        direct = cells * (taps * pairs + _PATCH_COST * copied)
+        return direct - products - transformed * (transform + _TRANSFORM_COST * cells)
+
+    def kernel_gradient(self, x: Node, g: Node) -> Node:
+        inputs = _to_points(x, self.down.of_input(), self.across.of_input())
+        products = matmul(swap_last(self._outputs(g)), inputs)
+        return matmul(swap_last(reshape(products, (_POINTS**2, self.maps * self.channels))), self._of_kernels())
+
+    def input_gradient(self, g: Node, kernels: Node) -> Node:
+        taps = reshape(kernels, (self.maps * self.channels, size(kernels.shape[2:])))
+        weights = reshape(matmul(self._of_kernels(), swap_last(taps)), (_POINTS**2, self.maps, self.channels))
+        return _from_points(matmul(self._outputs(g), weights), self.down.of_input(), self.across.of_input())
+
+    def _outputs(self, g: Node) -> Node:
+        return _to_points(g, self.down.of_output(), self.across.of_output())
+
+    def _of_kernels(self) -> Node:
+        both = np.einsum("ai,bj->baij", self.down.of_kernel(), self.across.of_kernel())
+        return constant(both.reshape(_POINTS**2, -1), FLOAT32, "winograd")
+
+
+def _to_points(x: Node, down: Array, across: Array) -> Node:
+    """Images to [points across * points down, tiles * rows, channels]. ONNX Runtime folds the transposes away."""
+    rows, channels, height, _ = x.shape
+    half = matmul(constant(across, FLOAT32, "winograd"), swap_last(as_matrix(x)))
+    columns = size((len(across) // _POINTS, rows, channels))
+    whole = matmul(constant(down[None], FLOAT32, "winograd"), swap_last(reshape(half, (_POINTS, columns, height))))
+    return reshape(whole, (_POINTS**2, size((len(down) * len(across) // _POINTS**2, rows)), channels))
+
+
+def _from_points(x: Node, down: Array, across: Array) -> Node:
+    """The transpose of `_to_points`, as [rows * channels * height, width]."""
+    columns = size(x.shape[1:]) // (len(down) // _POINTS)
+    half = matmul(swap_last(reshape(x, (_POINTS, len(down), columns))), constant(down, FLOAT32, "winograd"))
+    lines = reshape(half, (len(across), size(half.shape) // len(across)))
+    return matmul(swap_last(lines), constant(across, FLOAT32, "winograd"))
+
+
+def tile_gradients(roots: Sequence[Node]) -> list[Node]:
+    """An input's gradient follows only where the kernels' has paid for the transform that they share."""
+    order = topological(roots)
+    tiled: dict[object, _Tiling] = {}
+    replaced: dict[Node, Node] = {}
+    for node in order:
+        tiling = None if node.in_loop else _Tiling.of(node)
+        if tiling and tiling.saving(*[tiling.channels + tiling.maps] * 2) > 0:
+            x, g = node.inputs
+            tiled[g, (tiling.down.window, tiling.across.window), x.shape[1:]] = tiling
+            replaced[node] = reshape(tiling.kernel_gradient(x, g), node.shape)
+    for node in order:
+        if isinstance(node.primitive, ConvolveTransposed) and node.primitive.groups == 1 and not node.in_loop:
+            tiling = tiled.get((node.inputs[0], node.primitive.windows, node.shape[1:]))
+            if tiling and tiling.saving(tiling.channels, 0) > 0:
+                replaced[node] = reshape(tiling.input_gradient(*node.inputs[:2]), node.shape)
+    return redirect(roots, replaced)

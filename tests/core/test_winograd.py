@@ -1,0 +1,77 @@
+"""Gradients of convolutions in tiles, against the sums that define them."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cntk2onnx as C
+from cntk2onnx import core
+from cntk2onnx.core.convolution import convolve
+from cntk2onnx.core.grad import gradients
+from cntk2onnx.core.rules.winograd import tile_gradients
+from cntk2onnx.core.windows import Window
+from tests.core_runs import compile_graph, op_types, runner
+
+CHANNELS, MAPS = 72, 80
+
+
+def backward(windows, image, dtype=np.float32, groups=1):
+    """The leaves (images, kernels, the result's gradient) and the gradients of the first two."""
+    x = core.leaf("x", dtype, (core.symbol("rows"), CHANNELS, *image))
+    kernels = core.leaf("w", dtype, (MAPS, CHANNELS // groups, *(window.size for window in windows)))
+    y = convolve(x, kernels, windows, groups)
+    g = core.leaf("g", dtype, y.shape)
+    return [x, kernels, g], gradients(y, g, [x, kernels])
+
+
+def by_definition(windows, x, kernels, g):
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *((w.before, w.after) for w in windows)])
+    to_x, to_kernels = np.zeros_like(padded), np.zeros(kernels.shape)
+    for i, j in np.ndindex(kernels.shape[2:]):
+        cells = np.s_[:, :, i : i + g.shape[2], j : j + g.shape[3]]
+        to_kernels[:, :, i, j] = np.einsum("nkyx,ncyx->kc", g, padded[cells])
+        to_x[cells] += np.einsum("nkyx,kc->ncyx", g, kernels[:, :, i, j].astype(np.float64))
+    (top, left), (height, width) = (w.before for w in windows), x.shape[2:]
+    return to_x[:, :, top : top + height, left : left + width], to_kernels
+
+
+axes = st.builds(Window, st.integers(3, 5), before=st.integers(0, 2), after=st.integers(0, 2))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.tuples(axes, axes), st.tuples(st.integers(13, 18), st.integers(13, 18)), st.integers(0, 3))
+def test_tiled_gradients_equal_their_definition(windows, image, rows):
+    leaves, plain = backward(windows, image)
+    model = compile_graph(leaves, tile_gradients(plain))
+    assert not {"Conv", "Gather", "Pad"} & set(op_types(model))
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(1, 1, [n if isinstance(n, int) else rows for n in x.shape]).astype("f") for x in leaves]
+    for found, expected in zip(runner(model)(*arrays), by_definition(windows, *arrays), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max(initial=0))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"windows": (Window(3, stride=2), Window(3))},
+        {"windows": (Window(3), Window(3, dilation=2))},
+        {"windows": (Window(1), Window(1))},
+        {"windows": (Window(7), Window(7))},
+        {"groups": 2},
+        {"dtype": np.float64},
+        {"image": (3, 3)},
+        {"image": (500, 500)},
+        {"image": (core.symbol("height"), 16)},
+    ],
+)
+def test_other_convolutions_keep_their_plain_gradients(arguments):
+    plain = backward(**{"windows": (Window(3), Window(3)), "image": (16, 16)} | arguments)[1]
+    assert tile_gradients(plain) == plain
+
+
+def test_an_export_tiles_the_backward_pass_alone():
+    x = C.input_variable((CHANNELS, 8, 8), name="x")
+    y = C.convolution(C.parameter((MAPS, CHANNELS, 3, 3), init=1), x, auto_padding=[False, True, True])
+    counts = [op_types(C.convert(y, gradients=[x, *y.parameters], optimize=on)).count("Conv") for on in (False, True)]
+    assert counts == [2, 1]
