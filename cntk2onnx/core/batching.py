@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnx import helper
 
 from cntk2onnx.core.emit import Emitter, tensor_type
-from cntk2onnx.core.index import flip, scatter_along, take, top_indices
+from cntk2onnx.core.index import flip, non_zero, scatter_along, take, top_indices
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.math import maximum, minimum
 from cntk2onnx.core.move import arange, concat, full, narrow, reshape, unsqueeze
@@ -60,12 +60,11 @@ class Batching:
         lengths = take(loop.lengths, order)
         first_frames = take(starts(loop.lengths), order) + (lengths - 1 if loop.reverse else 0)
         shorter = narrow(concat([lengths, full([1], 0, INT64)], 0), 0, 1, batch)
-        last_rows = flip(_non_zero(op, lengths - shorter), 0)
+        last_rows = flip(non_zero(op, lengths - shorter), 0)
         plan = [last_rows + 1, take(shorter, last_rows), take(lengths - shorter, last_rows)]
-        per_sequence = [take(x, order) for x in stepper.per_sequence]
         initials = [take(x, order) for x in loop.initials]
         times = unsqueeze(arange(longest(loop.lengths)), 1) * (-1 if loop.reverse else 1)
-        for node in (first_frames, times, *plan, *per_sequence):
+        for node in (first_frames, times, *plan):
             op.name(node)
 
         body = op.subgraph()
@@ -74,7 +73,8 @@ class Batching:
         rows, begin, steps = (body.wrap_size(body.Gather(column, unsqueeze(turn, 0))) for column in plan)
         frames = narrow(times, 0, begin, steps) + narrow(first_frames, 0, 0, rows)
         scanned = [take(x, frames) for x in stepper.scanned]
-        running, before = ([narrow(x, 0, 0, rows) for x in group] for group in (per_sequence, states))
+        running = [take(x, narrow(order, 0, 0, rows)) for x in stepper.per_sequence]
+        before = [narrow(x, 0, 0, rows) for x in states]
         after, values = stepper.run(body, Block(steps, rows, scanned, running, before))
         for i in self.finals:  # The sequences that have ended keep their rows.
             after[i] = concat([after[i], narrow(states[i], 0, rows, batch - rows)], 0)
@@ -102,11 +102,6 @@ class Batching:
 def _merged(x: Node) -> Node:
     """[steps, rows, ...] to [steps * rows, ...]."""
     return reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
-
-
-def _non_zero(op: Emitter, x: Node) -> Node:
-    found = op.Reshape(op.NonZero(x), op.vector([-1]))
-    return op.wrap(found, INT64, [op.wrap_size(op.Shape(found))])
 
 
 def _inverse(permutation: Node) -> Node:

@@ -147,6 +147,12 @@ def top_indices(x: Node, count: Dim, axis: int = -1) -> Node:
     return TopIndices(axis % x.rank)(x, as_node(count))
 
 
+def non_zero(op: Emitter, x: Node) -> Node:
+    """Where a vector is not zero. Only the run tells how many places those are, so this emits at once."""
+    found = op.Reshape(op.NonZero(x), op.vector([-1]))
+    return op.wrap(found, INT64, [op.wrap_size(op.Shape(found))])
+
+
 @dataclass(frozen=True)
 class Hardmax(Primitive):
     def infer(self, x: Node) -> Type:

@@ -6,21 +6,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cntk2onnx.core.emit import Emitted, Emitter
-from cntk2onnx.core.index import scatter_add, take
-from cntk2onnx.core.math import cast, greater
-from cntk2onnx.core.move import arange, is_full_of, squeeze, unsqueeze
+from cntk2onnx.core.index import non_zero, scatter_add, take
+from cntk2onnx.core.math import absolute, cast, greater
+from cntk2onnx.core.move import is_full_of, pad, reshape, squeeze, unsqueeze
 from cntk2onnx.core.node import BOOL, INT64, Gradients, Node, Primitive, Type, as_node
-from cntk2onnx.core.reduce import matmul, reduce_max, reduce_sum
+from cntk2onnx.core.reduce import cumulative_sum, matmul, reduce_sum
 
 _CACHED = 2**18
 """Gathered cells that fit the cache at once."""
-_WIDE_ROW = 8192
-"""Gathered cells for one row from which a loop over rows pays for its overhead."""
+_FEW = 2**19
+"""Gathered cells below which skipping the unused slots saves less than it costs."""
+_SEGMENT = 32
+"""Slots that are used or skipped together."""
 
 
 @dataclass(frozen=True)
 class Lookup(Primitive):
     """Values and indices are [..., slots]. The result is the sum of the values times their rows of the table."""
+
+    few_slots: bool = False
+    """Whether rows are known to be short, so that nothing has to be chosen at run time."""
 
     def infer(self, values: Node, indices: Node, table: Node) -> Type:
         return table.dtype, (*values.shape[:-1], table.shape[1])
@@ -34,34 +39,40 @@ class Lookup(Primitive):
         if slots == 1:
             rows = take(table, squeeze(indices, -1))
             return rows if is_full_of(values, 1) else rows * values
-        if values.rank > 2 or not isinstance(table.shape[1], int) or table.shape[1] == 0:
-            return all_rows(values, indices, table)
-        parts, width = (values, indices, table), table.shape[1]
+        if self.few_slots or values.rank > 2 or not isinstance(table.shape[1], int) or table.shape[1] == 0:
+            return _all_rows(values, indices, table)
+        parts, cells = (values, indices, table), op.wrap(op.Size(indices), INT64, ())
 
         def large(branch: Emitter) -> Sequence[Node]:
-            wide = greater(as_node(slots), _WIDE_ROW // width)
-            return branch.choose(wide, lambda inner: [_row_by_row(inner, *parts)], lambda _: [all_rows(*parts)])
+            wide = greater(as_node(slots), _SEGMENT)
+            return branch.choose(wide, lambda inner: [_by_segments(inner, *parts)], lambda _: [_all_rows(*parts)])
 
-        cells = op.wrap(op.Size(indices), INT64, ())
-        return op.choose(greater(cells, _CACHED // width), large, lambda _: [all_rows(*parts)])[0]
+        return op.choose(greater(cells, _FEW // table.shape[1]), large, lambda _: [_all_rows(*parts)])[0]
 
 
-def all_rows(values: Node, indices: Node, table: Node) -> Node:
+def _all_rows(values: Node, indices: Node, table: Node) -> Node:
     return squeeze(matmul(unsqueeze(values, -2), take(table, indices)), -2)
 
 
-def _row_by_row(op: Emitter, values: Node, indices: Node, table: Node) -> Node:
-    """Skips each row's unused slots, and keeps what it gathers in the cache."""
-    counts = cast(
-        reduce_max(cast(cast(values, BOOL), values.dtype) * cast(arange(values.shape[1]) + 1, values.dtype), 1), INT64
-    )
+def _by_segments(op: Emitter, values: Node, indices: Node, table: Node) -> Node:
+    """Cuts the rows into segments, and sums those in use, a cacheful at a time."""
+    (rows, slots), width = values.shape, table.shape[1]
+    assert isinstance(width, int)
+    span, group = _SEGMENT, max(_CACHED // (_SEGMENT * width), 1)
+    per_row = (slots + span - 1) // span
+    segments = [reshape(pad(x, {1: (0, per_row * span - slots)}), (rows * per_row, span)) for x in (values, indices)]
+    used = cast(cast(squeeze(reduce_sum(absolute(segments[0]), 1), 1), BOOL), INT64)
+    chosen = non_zero(op, used)
+    groups = chosen.shape[0] // group + 1
+    zeros = 1, groups * group - chosen.shape[0] - 1  # The first segment stands for all the unused ones.
+    scanned = [reshape(pad(take(x, chosen), {0: zeros}), (groups, group, span)) for x in segments]
+
     step = op.subgraph()
-    row, places, count = (step.tensor_argument(x.dtype, x.shape[1:]) for x in (values, indices, counts))
-    start = step.vector([0])
-    product = step.MatMul(step.Slice(row, start, count), step.Gather(table, step.Slice(places, start, count)))
-    body = step.finish([step.wrap(product, table.dtype, table.shape[1:])])
-    name = op.Scan(values, indices, counts, body=body, num_scan_inputs=3)
-    return op.wrap(name, table.dtype, (values.shape[0], table.shape[1]))
+    weights, places = (step.tensor_argument(x.dtype, x.shape[1:]) for x in scanned)
+    body = step.finish([matmul(unsqueeze(weights, 1), take(table, places))])
+    sums = op.wrap(op.Scan(*scanned, body=body, num_scan_inputs=2), table.dtype, (groups, group, 1, width))
+    owned = reshape(cumulative_sum(used) * used, (rows, per_row))
+    return squeeze(reduce_sum(take(reshape(sums, (groups * group, width)), owned), 1), 1)
 
 
 lookup = Lookup()
