@@ -41,7 +41,7 @@ class CellStepper:
     def __init__(self, loop: Loop, equations: Equations, wanted: Sequence[Node]) -> None:
         self._loop, self._equations, self._wanted = loop, equations, wanted
         hidden, gates = loop.carries[equations.carries[0]], equations.gates
-        self._size = size = len(gates[0].bias)
+        size = len(gates[0].bias)
         sources = list(dict.fromkeys(x for gate in gates for x in gate.terms if x is not hidden))
 
         def stacked(xs: Sequence[Node]) -> Array:
@@ -61,7 +61,10 @@ class CellStepper:
         self._weights = {
             key: constant(a[None], hidden.dtype, f"{equations.op_type}_{key}") for key, a in arrays.items()
         }
-        self.op_type = equations.op_type
+        self.op_type, self.size = equations.op_type, size
+        products = sum(w.size for gate in gates for x, w in gate.terms.items() if w.ndim == 2 and x is not hidden)
+        self.wasted: int = arrays["W"].size - products
+        """Multiply-adds for each frame that only pass on an input which is at the gates already."""
         self.frame_cost: int | None = arrays["W"].size + arrays["R"].size + _ACTIVATION_COST * size
         rows = [broadcast(reshape(x, (x.shape[0], width(x) or 0)), (loop.frames, width(x) or 0)) for x in sources]
         self.scanned = [concat(rows, 1)]
@@ -70,7 +73,7 @@ class CellStepper:
 
     def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
         order, weights, dtype = self._equations.carries, self._weights, block.states[0].dtype
-        shape = (1, block.rows, self._size)
+        shape = (1, block.rows, self.size)
         states = [None if is_full_of(block.states[i], 0) else reshape(block.states[i], shape) for i in order]
         every, *finals = op.node(
             self.op_type,
@@ -84,7 +87,7 @@ class CellStepper:
                 *([weights["P"]] if "P" in weights else []),
             ],
             outputs=1 + len(order),
-            hidden_size=self._size,
+            hidden_size=self.size,
             direction="reverse" if block.reverse else "forward",
             **self._equations.attributes,
         )

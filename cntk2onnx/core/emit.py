@@ -181,7 +181,7 @@ class Emitter:
         """An emitter that sees what this one has emitted so far. Anything else is computed inside the subgraph."""
         return Emitter(self.shared, self)
 
-    def choose(self, condition: Node, then: Branch, otherwise: Branch) -> Sequence[Node]:
+    def choose(self, condition: Node, then: Branch, otherwise: Branch, name: str = "") -> Sequence[Node]:
         """An If. Each function is given the emitter of its branch and returns the results."""
         if condition.array is not None:
             return (then if condition.array else otherwise)(self)
@@ -189,8 +189,8 @@ class Emitter:
         first, second = self.subgraph(), self.subgraph()
         results = then(first)
         branches = first.finish(results), second.finish(otherwise(second))
-        names = self.node("If", [condition], len(results), then_branch=branches[0], else_branch=branches[1])
-        return [self.wrap(name, x.dtype, x.shape) for name, x in zip(names, results, strict=True)]
+        names = self.node("If", [condition], len(results), name=name, then_branch=branches[0], else_branch=branches[1])
+        return [self.wrap(each, x.dtype, x.shape) for each, x in zip(names, results, strict=True)]
 
     def argument(self, kind: onnx.TypeProto) -> str:
         name = self.shared.fresh("argument")

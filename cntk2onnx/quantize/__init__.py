@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from cntk2onnx.core.tokens import TABLE_BRANCH
 from cntk2onnx.errors import Error, UnsupportedError
 from cntk2onnx.onnx_file import graphs_in, write_onnx
 from cntk2onnx.quantize.dynamic import MIN_WEIGHTS, quantize_products
+from cntk2onnx.quantize.editing import inline_else
 from cntk2onnx.quantize.report import Drift, Report
 from cntk2onnx.quantize.static import convolutions, quantize_convolutions
 from cntk2onnx_runtime import InputError, OrtBackend, RunError, Session, Signature
@@ -44,6 +46,7 @@ def quantize_int8(
     """
     result = onnx.ModelProto()
     result.CopyFrom(model)
+    inline_else(result, TABLE_BRANCH)  # Tables would keep the embedding in float, and several times over.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # By way of files, because a model over 2 GB cannot be passed in memory.
         backend = _Tapped(write_onnx(model, Path(folder, "float.onnx"))[0])

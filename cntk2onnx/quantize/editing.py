@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from cntk2onnx.core.emit import Shared
 from cntk2onnx.core.node import Array
@@ -33,6 +33,25 @@ class Editor:
         for index, tensor in reversed(list(enumerate(self._graph.initializer))):
             if tensor.name not in used:
                 del self._graph.initializer[index]
+
+
+def inline_else(model: onnx.ModelProto, name: str) -> None:
+    """Replaces each If whose name starts with `name` by its second branch, and drops what is then unused."""
+    for graph in reversed(list(graphs_in(model.graph))):  # Innermost first, since `set_nodes` copies subgraphs.
+        kept, needed = [], {value.name for value in graph.output}
+        pending = list(graph.node)
+        while pending:
+            node = pending.pop()
+            if node.op_type == "If" and node.name.startswith(name):
+                branch = helper.get_node_attr_value(node, "else_branch")
+                pending += branch.node
+                pending += (
+                    helper.make_node("Identity", [x.name], [y]) for x, y in zip(branch.output, node.output, strict=True)
+                )
+            elif needed.intersection(node.output):
+                kept.append(node)
+                needed.update(reads(node))
+        set_nodes(graph, reversed(kept))
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from cntk2onnx.core.index import Hardmax, ScatterAlong, ScatterInto, argmax, take_along
-from cntk2onnx.core.lookup import all_rows, lookup
+from cntk2onnx.core.lookup import Lookup, lookup
 from cntk2onnx.core.loop import Loop, Recur
 from cntk2onnx.core.math import add, multiply
 from cntk2onnx.core.move import Reshape, full, reshape
@@ -56,5 +56,5 @@ def embed_tokens(roots: Sequence[Node]) -> list[Node]:
     """The frames of a recurrence are tokens, not large bags, so their lookups need no choice at run time."""
     order = topological(roots)
     frames = {Loop(node).frames for node in order if isinstance(node.primitive, Recur)}
-    choosing = [node for node in order if node.primitive == lookup and node.inputs[0].shape[-1] != 1]
-    return redirect(roots, {node: all_rows(*node.inputs) for node in choosing if node.shape[0] in frames})
+    choosing = [node for node in order if node.primitive == lookup and node.shape[0] in frames]
+    return redirect(roots, {node: Lookup(few_slots=True)(*node.inputs) for node in choosing})
