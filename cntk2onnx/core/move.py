@@ -68,6 +68,10 @@ class Reshape(Primitive):
             return op.Reshape(x, op.vector(short))
         if len(computed) == 1 and 0 not in short:
             return op.Reshape(x, op.vector([-1 if isinstance(n, Node) else n for n in short]))
+        if [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]:
+            had, wanted = ([axis for axis, n in enumerate(each.shape) if n == 1] for each in (x, y))
+            bare = op.Squeeze(x, op.vector(had)) if had else x
+            return op.Unsqueeze(bare, op.vector(wanted)) if wanted else bare
         return op.Reshape(x, op.vector(y.shape), allowzero=1)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cntk2onnx.core.math import broadcast_shapes, cast, equal, exp, guarded_reciprocal, masked
-from cntk2onnx.core.move import broadcast, move_axis, narrow, reshape, resized
+from cntk2onnx.core.move import Transpose, broadcast, move_axis, narrow, reshape, resized
 from cntk2onnx.core.node import (
     INT64,
     Array,
@@ -29,6 +29,9 @@ from cntk2onnx.errors import GraphError
 
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
+
+
+_WIDE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +184,9 @@ class MatMul(Primitive):
         return matmul(g, swap_last(b)), matmul(swap_last(left), right)
 
     def emit(self, op: Emitter, y: Node, a: Node, b: Node) -> Emitted:
+        if isinstance(a.primitive, Transpose) and b.rank == 2 and isinstance(b.shape[1], int) and b.shape[1] >= _WIDE:
+            # The Reshape keeps ONNX Runtime from folding the Transpose in, and repeating it for each panel of b.
+            return op.MatMul(op.Reshape(a, op.vector([0] * a.rank)), b)
         return op.MatMul(a, b)
 
 

@@ -26,7 +26,7 @@ BEFORE_GRADIENTS: Passes = (
     ),
 )
 AFTER_GRADIENTS: Passes = (
-    (sequences.final_state, sparse.sparse_sum, softmax.log_sum_gradient, selection.leaky_relu),
+    (sequences.final_state, sparse.sparse_sum, softmax.log_sum_gradient, selection.leaky_relu, linear.hoist_factors),
     (softmax.log_sum_by_softmax,),
 )
 

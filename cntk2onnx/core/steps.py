@@ -85,7 +85,9 @@ class ScanStepper:
 
     def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
         rows, step = as_node(block.rows), op.subgraph()
-        op.vector([rows])  # Emitted here, so that no step computes it.
+        op.vector([rows])  # These are emitted here, so that no step computes them.
+        for x in block.per_sequence:
+            op.name(x)
         named: dict[Dim, str] = {rows: op.shared.fresh("rows")}
         bound = {
             x: step.tensor_argument(x.dtype, (rows, *x.shape[1:]), named) for x in (*self._loop.carries, *self.scanned)

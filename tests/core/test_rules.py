@@ -25,16 +25,16 @@ def recurrence(step, size=3):
     return output.replace_placeholders({state: output.output})
 
 
-def in_loops(model):
-    """The ops of the first Scan's body."""
-    graphs = [model.graph]
+def in_loops(model, which=0):
+    """The ops in the body of one of the Scans."""
+    graphs, bodies = [model.graph], []
     for graph in graphs:
         for node in graph.node:
             inner = [a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH]
             if node.op_type == "Scan":
-                return [step.op_type for step in inner[0].node]
+                bodies.append([step.op_type for step in inner[0].node])
             graphs += inner
-    raise AssertionError("there is no loop")
+    return bodies[which]
 
 
 def count(op, where=op_types):
@@ -56,6 +56,11 @@ def masked_by_a_sequence_wide_flag():
     x = frames(3)
     flag = C.sequence.broadcast_as(C.sequence.first(x), x)
     return recurrence(lambda h: C.element_select(C.greater(flag, 0.5), h + x, x * h))
+
+
+def gated_recurrence():
+    x = frames(3)
+    return recurrence(lambda h: C.sigmoid(C.times(h, weight(3, 3))) * C.tanh(h + x))
 
 
 def sparse_label_loss():
@@ -92,6 +97,7 @@ GRADIENT_RULES = {
     "sparse_sum": (sparse_label_loss, count("ConstantOfShape")),
     "log_sum_gradient": (sparse_label_loss, count("Exp")),
     "multiply_gates": (lambda: C.relu(C.times(frames(), weight(4, 3))), count("Where")),
+    "hoist_factors": (gated_recurrence, lambda model: in_loops(model, -1).count("Mul")),
 }
 
 
@@ -156,11 +162,28 @@ def bag_of_words():
     return table.value, C.Session(C.times(C.input_variable(500, is_sparse=True, name="x"), table, name="y"), threads=1)
 
 
-@given(st.lists(st.integers(0, 200), min_size=1, max_size=30))
+@given(st.lists(st.integers(0, 200), min_size=1, max_size=30) | st.lists(st.integers(0, 32), min_size=40))
 def test_sparse_rows_of_any_width_equal_the_dense_product(bag_of_words, counts):
     (table, session), rng = bag_of_words, np.random.default_rng(0)
     rows = np.float32([rng.normal(size=500) * (rng.permutation(500) < n) for n in counts])
     np.testing.assert_allclose(session.run({"x": sparse.csr_matrix(rows)})["y"], rows @ table, atol=1e-4)
+
+
+def test_a_nan_in_one_of_many_sparse_rows_spoils_that_row_alone(bag_of_words):
+    rows = np.float32(np.arange(500) < np.arange(0, 200, 5)[:, None])
+    rows[7, 33] = np.nan
+    result = bag_of_words[1].run({"x": sparse.csr_matrix(rows)})["y"]
+    np.testing.assert_array_equal(np.isnan(result), np.isnan(rows @ bag_of_words[0]))
+
+
+def test_what_a_sequence_keeps_for_all_its_steps_is_not_fetched_in_each():
+    model = C.convert(attention())
+    assert not {"Gather", "Slice", "Concat"} & {*in_loops(model), *in_loops(model, -1)}
+
+
+def test_a_relu_passes_the_whole_gradient_of_a_tiny_value():
+    x = C.input_variable(4, needs_gradient=True)
+    np.testing.assert_array_equal(C.relu(x).grad({x: [[-1, 0, 2e-38, np.inf]]}), [[0, 0, 1, 1]])
 
 
 def test_tokens_that_feed_a_recurrence_are_looked_up_without_a_branch():

@@ -96,6 +96,18 @@ def hoist_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     return total([total(outside), *(x for x in terms if x.in_loop)])
 
 
+def hoist_factors(node: Node, sole: Callable[[Node], bool]) -> Node | None:
+    """A backward step multiplies by several values of the forward pass, whose product can be made ahead."""
+    if node.primitive is not multiply or not node.in_loop:
+        return None
+    product, outer = sorted(node.inputs, key=lambda x: not x.in_loop)
+    if product.primitive is not multiply or not sole(product):
+        return None
+    state, inner = sorted(product.inputs, key=lambda x: not x.in_loop)
+    ahead = all(not x.in_loop and x.shape == node.shape for x in (inner, outer))
+    return state * (inner * outer) if ahead else None
+
+
 def whole_image_product(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     """A kernel as large as its image, as in a convolution along the sequence, is one product for the whole batch."""
     if not isinstance(node.primitive, Convolve):

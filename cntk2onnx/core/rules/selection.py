@@ -51,4 +51,13 @@ def multiply_gates(roots: Sequence[Node]) -> list[Node]:
     if any(node.primitive in _STEEP for node in order):
         return list(roots)
     gates = [node for node in order if node.primitive is gate]
-    return redirect(roots, {x: x.inputs[0] * cast(greater(x.inputs[1], 0), x.dtype) for x in gates})
+    return redirect(roots, {x: x.inputs[0] * _is_open(x.inputs[1]) for x in gates})
+
+
+def _emit_is_open(op: Emitter, y: Node) -> Emitted:
+    if y.dtype == FLOAT64:
+        return cast(greater(y, 0), y.dtype)
+    return op.HardSigmoid(y, alpha=float(np.finfo(np.float32).max), beta=0.0)  # One pass, and 1 for any normal number.
+
+
+_is_open = Elementwise(_emit_is_open, lambda y: y > 0)
