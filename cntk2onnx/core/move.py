@@ -151,7 +151,14 @@ class Transpose(Primitive):
         return (transpose(g, np.argsort(self.order).tolist()),)
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
-        return op.Transpose(x, perm=self.order)
+        *others, last = moved = [i for i in self.order if x.shape[i] != 1]
+        final = max(moved)
+        if last == final or any(rest == sorted(rest) for rest in (others, [i for i in moved if i != final])):
+            return op.Transpose(x, perm=self.order)
+        # ONNX Runtime is fast if one axis moves, or the last stays. The Reshape keeps it from merging the two steps.
+        first = [*(i for i in range(x.rank) if i != last), last]
+        half = op.Reshape(op.Transpose(x, perm=first), op.vector([0] * x.rank))
+        return op.Transpose(half, perm=[first.index(i) for i in self.order])
 
 
 def transpose(x: Node, order: Sequence[int]) -> Node:

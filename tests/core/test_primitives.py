@@ -144,3 +144,24 @@ def test_a_failed_requirement_names_itself_at_run_time():
     np.testing.assert_array_equal(run({x: np.float32([1, 2])}, [checked])[0], [1, 2])
     with pytest.raises(Exception, match="x must be positive"):
         run({x: np.float32([1, -2])}, [checked])
+
+
+@given(st.lists(st.integers(0, 3), min_size=2, max_size=6), st.randoms(use_true_random=False))
+def test_any_transposition_equals_numpys(shape, random):
+    order, array = random.sample(range(len(shape)), len(shape)), np.arange(np.prod(shape), dtype="f").reshape(shape)
+    x = core.leaf("x", np.float32, (core.symbol("rows"), *shape[1:]))
+    np.testing.assert_array_equal(run({x: array}, [core.transpose(x, order)])[0], array.transpose(order), strict=True)
+
+
+@given(st.lists(st.integers(0, 2), min_size=3, max_size=3), *[st.lists(st.integers(0, 3), max_size=3)] * 2)
+def test_axes_of_one_come_and_go_between_free_sizes(sizes, before, after):
+    def with_ones(dims, places):
+        dims = list(dims)
+        for place in places:
+            dims.insert(place, 1)
+        return dims
+
+    free, array = [core.symbol(name) for name in "abc"], np.arange(np.prod(sizes), dtype="f")
+    x = core.leaf("x", np.float32, with_ones(free, before))
+    (found,) = run({x: array.reshape(with_ones(sizes, before))}, [core.reshape(x, with_ones(free, after))])
+    np.testing.assert_array_equal(found, array.reshape(with_ones(sizes, after)), strict=True)
