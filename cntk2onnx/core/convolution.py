@@ -75,10 +75,8 @@ class ConvolveTransposed(_Windowed):
         return to_x, KernelGradient(self.windows, self.groups)(g, x)
 
     def emit(self, op: Emitter, y: Node, x: Node, kernels: Node, *image: Node) -> Emitted:
-        if all(window.stride == 1 for window in self.windows):  # ONNX Runtime's Conv is the faster kernel.
-            return convolve(
-                x, self._mirrored(kernels), tuple(window.mirrored() for window in self.windows), self.groups
-            )
+        if plain := self.as_convolution(x, kernels):  # ONNX Runtime's Conv is the faster kernel.
+            return plain
         if not self.has_kernel(x):
             places = size(x.shape[2:])
             by_group = reshape(x, (x.shape[0], self.groups, x.shape[1] // self.groups, places))
@@ -97,11 +95,14 @@ class ConvolveTransposed(_Windowed):
         spread = op.ConvTranspose(x, kernels, group=self.groups, **onnx_attributes(bare))
         return reframe(op.wrap(spread, y.dtype, (*y.shape[:2], *covered)), margins)
 
-    def _mirrored(self, kernels: Node) -> Node:
+    def as_convolution(self, x: Node, kernels: Node) -> Node | None:
+        if any(window.stride > 1 for window in self.windows):
+            return None
         maps, channels, *sizes = kernels.shape
         grouped = reshape(kernels, (self.groups, maps // self.groups, channels, size(sizes)))
         swapped = flip(transpose(grouped, (0, 2, 1, 3)), 3)
-        return reshape(swapped, (self.groups * channels, maps // self.groups, *sizes))
+        mirrored = reshape(swapped, (self.groups * channels, maps // self.groups, *sizes))
+        return convolve(x, mirrored, tuple(window.mirrored() for window in self.windows), self.groups)
 
 
 @dataclass(frozen=True)

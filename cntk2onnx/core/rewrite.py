@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from cntk2onnx.core.node import Node, rebuild, topological
-from cntk2onnx.core.rules import linear, selection, sequences, softmax, sparse
+from cntk2onnx.core.rules import convolution, linear, selection, sequences, softmax, sparse
 
 Rule = Callable[[Node, Callable[[Node], bool]], Node | None]
 Passes = Sequence[Sequence[Rule]]
@@ -17,7 +17,7 @@ BEFORE_GRADIENTS: Passes = (
         sequences.spread_last,
         sparse.sparse_product,
         sparse.sparse_dot,
-        linear.whole_image_product,
+        convolution.whole_image_product,
         linear.hoist_product,
         linear.scale_weights,
         linear.merge_biases,
@@ -27,7 +27,7 @@ BEFORE_GRADIENTS: Passes = (
 )
 AFTER_GRADIENTS: Passes = (
     (sequences.final_state, sparse.sparse_sum, softmax.log_sum_gradient, selection.leaky_relu, linear.hoist_factors),
-    (softmax.log_sum_by_softmax,),
+    (softmax.log_sum_by_softmax, convolution.convolve_rows_apart),
 )
 
 

@@ -15,11 +15,12 @@ from cntk2onnx.core.math import (
     log,
     precise_sigmoid,
     sigmoid,
+    sqrt,
 )
 from cntk2onnx.core.node import BOOL, Node, redirect, topological
 from cntk2onnx.core.reduce import MatMul
 
-_MAGNIFYING = (guarded_log, log, guarded_reciprocal, divide, guarded_power, guarded_sqrt)
+_MAGNIFYING = (guarded_log, log, guarded_reciprocal, divide, guarded_power, guarded_sqrt, sqrt)
 
 
 def keep_sigmoid_tails(roots: Sequence[Node]) -> list[Node]:

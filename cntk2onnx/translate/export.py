@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cntk2onnx.core.rewrite import AFTER_GRADIENTS, rewrite
+from cntk2onnx.core.rules.guards import drop_idle_guards
 from cntk2onnx.core.rules.selection import multiply_gates
 from cntk2onnx.core.rules.sparse import embed_tokens
 from cntk2onnx.core.rules.winograd import tile_gradients
@@ -36,6 +37,7 @@ def interface_of(translation: Translation) -> Interface:
         if translation.context.training:
             boundary.transform(multiply_gates)
             boundary.transform(tile_gradients)
+        boundary.transform(drop_idle_guards)  # Last, since `multiply_gates` knows a steep root by its guard.
     boundary.transform(keep_sigmoid_tails)
     mixes_batch = translation.context.mixes_batch or bool(translation.differentiated)
     interface = build_interface(boundary, options, mixes_batch=mixes_batch)

@@ -63,6 +63,17 @@ def gated_recurrence():
     return recurrence(lambda h: C.sigmoid(C.times(h, weight(3, 3))) * C.tanh(h + x))
 
 
+def layer_norm():
+    x = frames()
+    centred = x - C.reduce_mean(x)
+    return centred / (C.sqrt(C.reduce_mean(centred * centred)) + 1e-5)
+
+
+def kernel_rows(model):
+    (convolution,) = (node for node in model.graph.node if node.op_type == "Conv")
+    return onnx.helper.get_node_attr_value(convolution, "kernel_shape")[0]
+
+
 def sparse_label_loss():
     labels = C.sequence.input_variable(80, is_sparse=True, name="labels")
     return C.cross_entropy_with_softmax(C.times(frames(), weight(4, 80)), labels)
@@ -88,6 +99,19 @@ RULES = {
     "final_state": (lambda: C.sequence.last(recurrence(lambda h: C.sin(h + frames(3)))), count("SequenceInsert")),
     "leaky_relu": (lambda: C.leaky_relu(frames() - 0.5, 0.1), count("Where")),
     "param_relu": (lambda: C.param_relu(weight(4), frames() - 0.5), count("Where")),
+    "layer_norm_guards": (layer_norm, count("Where")),
+    "response_norm_guards": (
+        lambda: C.local_response_normalization(frames((6, 2, 2)), 2, 1, 0.1, 0.75),
+        count("Where"),
+    ),
+    "convolve_rows_apart": (
+        lambda: C.convolution(weight(2, 5, 3, 2), frames((5, 6, 4)), auto_padding=[False, True, True]),
+        kernel_rows,
+    ),
+    "transposed_rows_apart": (
+        lambda: C.convolution_transpose(weight(5, 1, 4, 3), frames((5, 3, 4)), auto_padding=[False]),
+        kernel_rows,
+    ),
     "whole_image_product": (
         lambda: C.convolution(weight(5, 2, 3), frames((2, 3)), auto_padding=[False]),
         count("Conv"),
@@ -135,6 +159,29 @@ def test_a_rule_for_gradients_fires_and_changes_nothing(rule):
     graph = build()
     plain, optimized = both_ways(graph, outputs=graph.outputs, gradients="all")
     assert measure(optimized) < measure(plain)
+
+
+def expressions():
+    unary = st.sampled_from([C.relu, C.exp, C.log, C.sqrt, C.reciprocal, C.square, C.negate, C.reduce_sum])
+    binary = st.sampled_from([C.plus, C.minus, C.element_times])
+    numbers = st.sampled_from([-1, 0, 1e-38, 1e-20, 0.5, 1]).map(lambda n: lambda x: C.constant(n))
+    return st.recursive(
+        st.just(lambda x: x) | numbers,
+        lambda inner: (
+            st.builds(lambda f, a: lambda x: f(a(x)), unary, inner)
+            | st.builds(lambda f, a, b: lambda x: f(a(x), b(x)), binary, inner, inner)
+        ),
+        max_leaves=4,
+    )
+
+
+@given(expressions())
+def test_no_guard_that_could_act_is_dropped(expression):
+    x = C.input_variable(1, name="x")
+    inner = expression(x) + C.relu(x) * 0
+    graph, values = C.splice(C.log(inner), C.sqrt(inner), C.reciprocal(inner)), [[-200], [-1], [0], [1e-25], [1]]
+    plain, fast = (C.Session(C.convert(graph, optimize=on), threads=1).run({"x": values}) for on in (False, True))
+    np.testing.assert_allclose(*fast.values(), *plain.values(), rtol=1e-5, atol=1e-6)
 
 
 def test_extreme_factors_are_not_merged():

@@ -11,6 +11,7 @@ from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.normalization import Standardize, scale_channels
 from cntk2onnx.core.pooling import average_pool, global_average, global_max, max_pool, unpool
 from cntk2onnx.core.regions import RegionMax
+from cntk2onnx.core.rules.convolution import convolve_rows_apart
 from cntk2onnx.core.windows import Window, counts
 from tests.core_runs import assert_gradients_match_differences, run
 
@@ -136,3 +137,12 @@ def test_gradients_match_finite_differences(name):
     arrays = np.random.default_rng(1).normal(size=(2, 2, 2, 4, 5))
     feed = {core.leaf("x", np.float64, array.shape): array for array in arrays}
     assert_gradients_match_differences(feed, FUNCTIONS[name](*feed))
+
+
+@given(st.integers(3, 5), st.integers(1, 2), st.integers(0, 6), st.integers(0, 6), st.integers(1, 2), st.integers(0, 2))
+def test_a_layer_with_few_maps_is_the_same_row_by_row(size, dilation, before, after, stride, rows):
+    rng, windows = np.random.default_rng(0), (Window(size, 1, dilation, before, after), Window(2, stride, before=1))
+    x = core.leaf("x", np.float32, (core.symbol("rows"), 8, core.symbol("height"), 5))
+    y = convolve(x, core.constant(rng.normal(size=(3, 8, size, 2)), np.float32), windows)
+    apart = convolve_rows_apart(y, lambda _: True)
+    np.testing.assert_allclose(*run({x: rng.normal(size=(rows, 8, 10, 5)).astype("f")}, [apart, y]), atol=1e-4)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import groupby
 
-from cntk2onnx.core.convolution import Convolve
 from cntk2onnx.core.math import add, multiply, total
 from cntk2onnx.core.move import Concat, concat, narrow, reshape
-from cntk2onnx.core.node import Node, size
+from cntk2onnx.core.node import Node
 from cntk2onnx.core.reduce import Reduce, matmul, reduce_sum, swap_last
 
 
@@ -106,17 +105,6 @@ def hoist_factors(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     state, inner = sorted(product.inputs, key=lambda x: not x.in_loop)
     ahead = all(not x.in_loop and x.shape == node.shape for x in (inner, outer))
     return state * (inner * outer) if ahead else None
-
-
-def whole_image_product(node: Node, sole: Callable[[Node], bool]) -> Node | None:
-    """A kernel as large as its image, as in a convolution along the sequence, is one product for the whole batch."""
-    if not isinstance(node.primitive, Convolve):
-        return None
-    x, kernels = node.inputs
-    if x.shape[1:] != kernels.shape[1:] or any(w.before or w.after or w.span != w.size for w in node.primitive.windows):
-        return None
-    images, weights = (reshape(each, (each.shape[0], size(each.shape[1:]))) for each in node.inputs)
-    return reshape(matmul(images, swap_last(weights)), node.shape)
 
 
 def weighted_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:

@@ -15,7 +15,9 @@ from cntk2onnx.core.math import (
     guarded_power,
     guarded_sqrt,
     less,
+    minimum,
     multiply,
+    relu,
     where,
 )
 from cntk2onnx.core.move import is_full_of
@@ -38,7 +40,7 @@ def leaky_relu(node: Node, sole: Callable[[Node], bool]) -> Node | None:
 def _emit_prelu(op: Emitter, x: Node, slope: Node) -> Emitted:
     if slope.array is not None and slope.array.size == 1:
         return op.LeakyRelu(x, alpha=slope.array.item())
-    return op.PRelu(x, slope)
+    return relu(x) + slope * minimum(x, 0)  # PRelu is five times slower.
 
 
 _prelu = Elementwise(_emit_prelu, lambda x, slope: np.where(x < 0, slope * x, x))
