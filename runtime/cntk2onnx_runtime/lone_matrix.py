@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from cntk2onnx_runtime.signature import Entry
-from cntk2onnx_runtime.sparse import Array
+from cntk2onnx_runtime.sparse import Array, SparseRows
+from cntk2onnx_runtime.values import PackedValue
 
 _MAX_ENTRIES = 128
 """Up to here, Python's lists are quicker than NumPy's functions, which the last call has pushed out of the cache."""
+_INT64 = np.dtype(np.int64)
+_COUNTING = list(range(_MAX_ENTRIES + 1))
+_LENGTHS = list(np.broadcast_to(np.array(_COUNTING, _INT64)[:, None], (len(_COUNTING), 1)))
+"""Read-only, so that all calls can share them."""
 
 
 class LoneMatrix:
@@ -20,29 +25,33 @@ class LoneMatrix:
     """
 
     def __init__(self, entry: Entry) -> None:
-        self._names, self._width, self._dtype = entry.tensors, entry.size, np.dtype(entry.dtype)
+        self._names, self._width, self._dtype = entry.tensors, [entry.size], np.dtype(entry.dtype)
         self._padded = entry.layout == "sequence"
         self._bare, self._listed = entry.layout in ("batch", "frames"), entry.layout not in ("static", "batch")
 
     def encode(self, value: Any, tensors: dict[str, Any]) -> tuple[int, Array | None] | None:
         listed = self._listed and type(value) is list and len(value) == 1
         matrix = value[0] if listed else value
-        if not (listed or self._bare) or getattr(matrix, "format", None) != "csr":
+        if type(matrix) is PackedValue and not listed:
+            matrix, listed = matrix.held()[0], self._listed
+            if not (listed and type(matrix) is SparseRows and len(value.dynamic_axes) == 2 and len(value) == 1):
+                return None
+        elif not (listed or self._bare) or getattr(matrix, "format", None) != "csr":
             return None
-        indices, values, pointers = matrix.indices, matrix.data, matrix.indptr
-        rows, entries = len(pointers) - 1, len(indices)
-        if not 0 < entries <= _MAX_ENTRIES or matrix.shape != (rows, self._width) or values.dtype != self._dtype:
+        columns, values, (rows, *width) = matrix.indices, matrix.data, matrix.shape
+        entries = len(columns)
+        if not 0 < entries <= _MAX_ENTRIES or width != self._width or values.dtype != self._dtype:
             return None
-        if pointers.tolist() != ([0, entries] if rows == 1 else list(range(entries + 1))):
+        if matrix.indptr.tolist() != ([0, entries] if rows == 1 else _COUNTING[: entries + 1]):
             return None
-        columns = sorted(indices.tolist())
-        if columns[0] < 0 or columns[-1] >= self._width:
+        ordered = sorted(columns.tolist())
+        if ordered[0] < 0 or ordered[-1] >= width[0]:
             return None
 
         names, shape = self._names, (1, rows, -1) if self._padded else (rows, -1)
-        tensors[names["indices"]] = indices.astype(np.int64).reshape(shape)
+        tensors[names["indices"]] = columns.astype(_INT64).reshape(shape)
         tensors[names["values"]] = values.reshape(shape)
-        lengths = np.array([rows], np.int64) if listed else None
+        lengths = _LENGTHS[rows] if listed else None
         if "lengths" in names:
             tensors[names["lengths"]] = lengths
         return rows, lengths

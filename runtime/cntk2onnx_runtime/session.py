@@ -41,6 +41,7 @@ class Session:
         self.device = device
         self._backend = backend
         self._inputs = {entry.name: Input(entry) for entry in signature.inputs if not entry.is_carried}
+        self._has_nothing_to_match = len(self._inputs) == 1 and signature.batch_size is None
         self._outputs = [entry for entry in signature.outputs if not entry.is_carried]
         self._result_tensors = tuple(entry.tensors["values"] for entry in self._outputs)
         self._state_inputs = {
@@ -114,6 +115,8 @@ class Session:
         for model_input in takers:
             entry = model_input.entry
             rows, given = model_input.encode(inputs[entry.name], tensors)
+            if self._has_nothing_to_match:
+                return tensors, {} if given is None else {entry.axis: given}
             if entry.layout == "static":
                 continue
             batch = rows if given is None or entry.layout == "frames" else len(given)
