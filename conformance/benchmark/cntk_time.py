@@ -1,5 +1,6 @@
-"""cntk_time.py MODEL OUTPUT BATCH RESULT: times real CNTK on a batch from run.py, and saves its time and its answer.
+"""cntk_time.py MODEL OUTPUT BATCH RESULT [LOSS]: times real CNTK on a batch from run.py, and saves its time and answer.
 
+With LOSS, it times the gradients of the output's squares, and saves that graph there.
 CNTK gets its best case: inputs converted beforehand, and results left in its own form.
 """
 
@@ -25,16 +26,37 @@ def to_value(variable, batch):
     return C.Value.create(variable, rows, device=C.cpu())
 
 
-def main(path, output_id, batch_path, result_path):
+def time_values(model, feeds):
+    answer = np.concatenate([np.ravel(sample) for sample in model.eval(feeds[0])])
+    output, cpu = model.output, C.cpu()
+    calls = [lambda feed=feed: model._forward(feed, {output: None}, cpu, set()) for feed in feeds]
+    return {"seconds": fastest(calls), "answer": answer}
+
+
+def time_gradients(model, feeds, loss_path):
+    for dropout in C.logging.depth_first_search(model, lambda x: getattr(x, "op_name", "") == "Dropout", depth=-1):
+        if dropout.is_primitive and not dropout.is_block:
+            dropout.set_attribute("dropoutRate", 0.0)  # The two sides would draw different masks.
+    loss = C.reduce_sum(C.square(model), C.Axis.all_axes())
+    loss.save(loss_path)
+    output, parameters, cpu = loss.output, loss.parameters, C.cpu()
+    one = {output: C.cntk_py.Value(C.NDArrayView.from_dense(np.ones((), output.dtype), cpu))}
+
+    def step(feed):
+        loss._backward(loss._forward(feed, {output: None}, cpu, {output}), one, dict.fromkeys(parameters))
+
+    found = loss.backward(loss.forward(feeds[0], [output], {output})[0], one, set(parameters), as_numpy=False)
+    answers = {x.uid: g.asarray() for x, g in found.items() if not g.is_sparse}  # CNTK cannot read out the others.
+    return dict(answers, seconds=fastest([lambda feed=feed: step(feed) for feed in feeds]))
+
+
+def main(path, output_id, batch_path, result_path, loss_path=None):
     C.cntk_py.set_max_num_cputhreads(os.cpu_count())
     nodes = C.logging.get_node_outputs(C.load_model(path))
     model = C.combine([next(x for x in nodes if output_id in (x.uid, x.name))])
     with np.load(batch_path) as batch:
         feeds = [{x: to_value(x, batch) for x in model.arguments} for _ in range(2)]
-    answer = np.concatenate([np.ravel(sample) for sample in model.eval(feeds[0])])
-    output, cpu = model.output, C.cpu()
-    calls = [lambda feed=feed: model._forward(feed, {output: None}, cpu, set()) for feed in feeds]
-    np.savez(result_path, seconds=fastest(calls), answer=answer)
+    np.savez(result_path, **(time_gradients(model, feeds, loss_path) if loss_path else time_values(model, feeds)))
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -17,6 +19,9 @@ import cntk2onnx
 
 HERE = Path(__file__).parent
 BAG_SIZE = 30
+TOLERANCE = 1e-4
+GRADIENT_TOLERANCE = 1e-2
+"""Rounding opens a ReLU here and there that it closes for CNTK."""
 
 
 def lengths_of(size: int) -> np.ndarray:
@@ -44,23 +49,42 @@ def make_batch(session: cntk2onnx.Session, size: int) -> tuple[dict[str, object]
     return feed, arrays
 
 
-def measure(cntk: str, model: Path, size: int, folder: Path) -> tuple[float, float]:
+def open_session(model: Path, **options: Any) -> cntk2onnx.Session:
+    return cntk2onnx.Session(cntk2onnx.convert(model, sequences="packed", **options), threads=os.cpu_count())
+
+
+def measure(cntk: str, model: Path, size: int, folder: Path, gradients: bool) -> tuple[float, float]:
     """Seconds for CNTK and for us, once both are seen to give the same answer."""
-    session = cntk2onnx.Session(cntk2onnx.convert(model, sequences="packed"), threads=os.cpu_count())
+    session = open_session(model)
     feed, arrays = make_batch(session, size)
     np.savez(folder / "batch.npz", **arrays)
-    output = session.signature.outputs[0]
+    output, loss = session.signature.outputs[0], folder / "loss"
     command = [cntk, "-B", HERE / "cntk_time.py", model, output.id, folder / "batch.npz", folder / "result.npz"]
+    command += [loss] if gradients else []
     # Without this, the MKL inside CNTK takes a slow path on AMD processors.
     finished = subprocess.run(command, env=os.environ | {"MKL_DEBUG_CPU_TYPE": "5"}, capture_output=True, text=True)
     if finished.returncode:
         sys.exit(f"CNTK failed on {model}:\n{finished.stderr.partition('[CALL STACK]')[0]}")
     with np.load(folder / "result.npz") as result:
-        seconds, expected = float(result["seconds"]), result["answer"]
-    answer = np.concatenate([np.ravel(sample) for sample in session.run(feed)[output.name]])
-    if not np.linalg.norm(answer - expected) <= 1e-4 * np.linalg.norm(expected):
-        sys.exit(f"our answer for {model} differs from CNTK's")
-    return seconds, fastest([lambda: session.run(feed)])
+        theirs = dict(result)
+    if gradients:
+        session = open_session(loss, gradients="all")
+        feed |= {entry.name: 1.0 for entry in session.signature.inputs if entry.role == "output_gradient"}
+        results, entries = (
+            session.run(feed),
+            [e for e in session.signature.outputs if e.role == "gradient" and e.id in theirs],
+        )
+        answer, expected = flat(results[e.name] for e in entries), flat(theirs[e.id] for e in entries)
+    else:
+        answer, expected = flat(session.run(feed)[output.name]), theirs["answer"]
+    error = np.linalg.norm(answer - expected) / np.linalg.norm(expected)
+    if not error <= (GRADIENT_TOLERANCE if gradients else TOLERANCE):
+        sys.exit(f"our answer for {model} differs from CNTK's by {error:.1e}")
+    return float(theirs["seconds"]), fastest([lambda: session.run(feed)])
+
+
+def flat(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.ravel(array) for array in arrays])
 
 
 def chart(ratios: dict[str, float]) -> str:
@@ -85,6 +109,7 @@ def main() -> None:
     parser.add_argument("cntk", help="a Python interpreter that has CNTK 2.7")
     parser.add_argument("models", nargs="*", type=Path)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--gradients", action="store_true", help="time the gradients of all parameters instead")
     parser.add_argument("--chart", type=Path, help="where to write an SVG chart")
     arguments = parser.parse_args()
     ratios = {}
@@ -94,7 +119,7 @@ def main() -> None:
         print("| model | batch | CNTK ms | ours ms | times CNTK |\n|---|--:|--:|--:|--:|")
         for model in arguments.models or sorted(Path(folder).glob("*.model")):
             for size in arguments.sizes:
-                theirs, ours = measure(arguments.cntk, model, size, Path(folder))
+                theirs, ours = measure(arguments.cntk, model, size, Path(folder), arguments.gradients)
                 ratios[f"{model.stem}, batch {size}"] = theirs / ours
                 print(
                     f"| {model.stem} | {size} | {theirs * 1e3:.3f} | {ours * 1e3:.3f} | {theirs / ours:.1f} |",
