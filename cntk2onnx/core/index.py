@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from cntk2onnx.core.move import arange, broadcast, full, reshape, resized, unsqueeze
-from cntk2onnx.core.node import INT64, Array, Dim, Gradients, Node, Primitive, Type, as_node, size
+from cntk2onnx.core.move import arange, broadcast, full, pad, reshape, resized, unsqueeze
+from cntk2onnx.core.node import INT64, Array, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
 from cntk2onnx.errors import GraphError
 
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
+
+_WIDE_ROW = 32
 
 
 @dataclass(frozen=True)
@@ -103,9 +105,44 @@ def one_hot(indices: Node, classes: Dim, dtype: DTypeLike) -> Node:
 def scatter_add(values: Node, indices: Node, length: Dim, axis: int = 0) -> Node:
     """The transpose of `take`: adds the slices of `values` into `length` slices of zeros."""
     count, trailing = size(indices.shape), values.shape[axis + indices.rank :]
-    values = reshape(values, (*values.shape[:axis], count, *trailing))
-    places = broadcast(reshape(indices, (count,) + (1,) * len(trailing)), values.shape)
-    return scatter_along(values, places, length, axis)
+    values, width = reshape(values, (*values.shape[:axis], count, *trailing)), size(trailing)
+    if axis == 0 and isinstance(width, int) and width >= _WIDE_ROW:
+        return _ScatterRows()(values, reshape(indices, [count]), as_node(length))
+    return scatter_along(values, _for_each_cell(indices, values, axis), length, axis)
+
+
+def _for_each_cell(indices: Node, values: Node, axis: int) -> Node:
+    return broadcast(reshape(indices, (values.shape[axis],) + (1,) * (values.rank - axis - 1)), values.shape)
+
+
+@dataclass(frozen=True)
+class _ScatterRows(Primitive):
+    """Only rows with a repeated index go through ScatterElements, which is slow. ScatterND's threads race on them."""
+
+    def infer(self, values: Node, indices: Node, length: Node) -> Type:
+        return values.dtype, resized(values.shape, 0, length)
+
+    def grad(self, g: Node, y: Node, values: Node, indices: Node, length: Node) -> Gradients:
+        return (take(g, indices),)
+
+    def emit(self, op: Emitter, y: Node, values: Node, indices: Node, length: Node) -> Emitted:
+        last = LastWriter()(indices, length)
+        collector = take(last, indices)
+        repeats = non_zero(op, collector - arange(indices.shape[0]))
+        extra, with_zeros = take(values, repeats), pad(values, {0: (0, 1)})
+        return take(ScatterInto(0)(with_zeros, extra, _for_each_cell(take(collector, repeats), extra, 0)), last)
+
+
+@dataclass(frozen=True)
+class LastWriter(Primitive):
+    """For each of `length` cells, the last place along the last axis that holds its index, or -1."""
+
+    def infer(self, indices: Node, length: Node) -> Type:
+        return INT64, (*indices.shape[:-1], as_dim(length))
+
+    def emit(self, op: Emitter, y: Node, indices: Node, length: Node) -> Emitted:
+        places = broadcast(arange(indices.shape[-1]), indices.shape)
+        return op.ScatterElements(full(y.shape, -1, INT64), indices, places, axis=-1, reduction="max")
 
 
 @dataclass(frozen=True)

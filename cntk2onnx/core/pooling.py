@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cntk2onnx.core.convolution import convolve_transposed
-from cntk2onnx.core.index import argmax, scatter_along, take_along
+from cntk2onnx.core.index import LastWriter, argmax, scatter_along, take_along
 from cntk2onnx.core.math import cast, greater_equal, masked, maximum, minimum, modulo
 from cntk2onnx.core.move import arange, broadcast, full, reshape, unsqueeze
 from cntk2onnx.core.node import (
@@ -57,6 +57,9 @@ class _Pool(Primitive):
 @dataclass(frozen=True)
 class MaxPool(_Pool):
     def grad(self, g: Node, y: Node, x: Node) -> Gradients:
+        if self.has_kernel and not x.in_loop and not g.in_loop:  # The kernel counts through the whole tensor.
+            values, peaks = (reshape(each, [size(y.shape)]) for each in (g, _PeaksOverall(self.windows)(x)))
+            return (reshape(scatter_along(values, peaks, size(x.shape)), x.shape),)
         peaks = flat_image(Peaks(self.windows)(x))
         return (reshape(scatter_along(flat_image(g), peaks, size(x.shape[2:])), x.shape),)
 
@@ -76,11 +79,16 @@ class Peaks(_Pool):
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
         cells = size(x.shape[2:])
         if self.has_kernel:
-            in_tensor = op.node("MaxPool", [x], outputs=2, **onnx_attributes(self.windows))[1]
-            return modulo(op.wrap(in_tensor, INT64, y.shape), cells)
+            return modulo(_PeaksOverall(self.windows)(x), cells)
         winners = argmax(patches(x, self.windows, -math.inf), 2)
         covered = patches(broadcast(reshape(arange(cells), x.shape[2:]), x.shape), self.windows)
         return reshape(take_along(covered, winners, 2), y.shape)
+
+
+@dataclass(frozen=True)
+class _PeaksOverall(Peaks):
+    def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        return op.node("MaxPool", [x], outputs=2, **onnx_attributes(self.windows))[1]
 
 
 @dataclass(frozen=True)
@@ -157,18 +165,6 @@ def average_pool(x: Node, windows: Windows, *, include_padding: bool) -> Node:
     return average * reshape(
         kernel_size(windows) / maximum(real_cells(windows, x.shape[2:], x.dtype), 1), average.shape[2:]
     )
-
-
-@dataclass(frozen=True)
-class LastWriter(Primitive):
-    """For each of `length` cells, the last place along the last axis that holds its index, or -1."""
-
-    def infer(self, indices: Node, length: Node) -> Type:
-        return INT64, (*indices.shape[:-1], as_dim(length))
-
-    def emit(self, op: Emitter, y: Node, indices: Node, length: Node) -> Emitted:
-        places = broadcast(arange(indices.shape[-1]), indices.shape)
-        return op.ScatterElements(full(y.shape, -1, INT64), indices, places, axis=-1, reduction="max")
 
 
 def unpool(pooled: Node, x: Node, windows: Windows) -> Node:

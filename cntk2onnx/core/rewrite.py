@@ -23,10 +23,18 @@ BEFORE_GRADIENTS: Passes = (
         linear.merge_biases,
         linear.hoist_sum,
         linear.weighted_sum,
+        selection.leaky_relu,
     ),
 )
 AFTER_GRADIENTS: Passes = (
-    (sequences.final_state, sparse.sparse_sum, softmax.log_sum_gradient, selection.leaky_relu, linear.hoist_factors),
+    (
+        sequences.spread_last,
+        sequences.sum_outer_products,
+        sequences.final_state,
+        sparse.sparse_sum,
+        softmax.log_sum_gradient,
+        linear.hoist_factors,
+    ),
     (softmax.log_sum_by_softmax, convolution.convolve_rows_apart),
 )
 

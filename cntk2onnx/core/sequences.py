@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 from cntk2onnx.core.index import scatter_add, take
 from cntk2onnx.core.math import equal, maximum, where
 from cntk2onnx.core.move import narrow, reshape
-from cntk2onnx.core.node import BOOL, INT64, Dim, Gradients, Node, Primitive, Type, as_dim, as_node
-from cntk2onnx.core.reduce import reduce_max, sum_all
+from cntk2onnx.core.node import BOOL, INT64, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
+from cntk2onnx.core.reduce import reduce_max, reduce_sum, sum_all
 
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
+
+_WIDE_FRAME = 128
+"""From here, a turn of a Loop for each sequence costs less than scattering its cells."""
 
 
 @dataclass(frozen=True)
@@ -139,8 +142,27 @@ def spread(x: Node, lengths: Node, frames: Dim) -> Node:
     return Spread()(x, lengths, as_node(frames))
 
 
-def sum_frames(packed: Node, lengths: Node) -> Node:
-    return scatter_add(packed, owners(lengths, packed.shape[0]), lengths.shape[0])
+@dataclass(frozen=True)
+class SumFrames(Primitive):
+    def infer(self, packed: Node, lengths: Node) -> Type:
+        return packed.dtype, (lengths.shape[0], *packed.shape[1:])
+
+    def grad(self, g: Node, y: Node, packed: Node, lengths: Node) -> Gradients:
+        return (spread(g, lengths, packed.shape[0]),)
+
+    def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
+        width = size(packed.shape[1:])
+        if isinstance(width, int) and width < _WIDE_FRAME:
+            return scatter_add(packed, owners(lengths, packed.shape[0]), lengths.shape[0])
+        op.name(firsts := starts(lengths))
+        body = op.subgraph()
+        sequence, going = body.tensor_argument(INT64, ()), body.tensor_argument(BOOL, ())
+        own = narrow(packed, 0, take(firsts, sequence), take(lengths, sequence))
+        sums = op.Loop(as_node(y.shape[0]), None, body=body.finish([going, reduce_sum(own, 0)]))
+        return op.Reshape(sums, op.vector(y.shape), allowzero=1)
+
+
+sum_frames = SumFrames()
 
 
 @dataclass(frozen=True)

@@ -165,3 +165,34 @@ def test_axes_of_one_come_and_go_between_free_sizes(sizes, before, after):
     x = core.leaf("x", np.float32, with_ones(free, before))
     (found,) = run({x: array.reshape(with_ones(sizes, before))}, [core.reshape(x, with_ones(free, after))])
     np.testing.assert_array_equal(found, array.reshape(with_ones(sizes, after)), strict=True)
+
+
+@given(st.lists(st.integers(0, 4), max_size=12), st.integers(0, 2), st.sampled_from([(3,), (40,), (2, 16)]))
+def test_scattered_rows_add_up_and_keep_their_nans_to_themselves(indices, spare, row):
+    count, length = core.symbol("count"), core.leaf("length", np.int64, ())
+    values, places = core.leaf("values", np.float32, (count, *row)), core.leaf("places", np.int64, [count])
+    array = np.random.default_rng(0).normal(size=(len(indices), *row)).astype("f")
+    array[:1, 0] = np.nan
+    expected = np.zeros((max(indices, default=-1) + 1 + spare, *row), "f")
+    np.add.at(expected, np.int64(indices), array)
+    feed = {values: array, places: np.int64(indices), length: np.int64(len(expected))}
+    np.testing.assert_allclose(
+        run(feed, [core.scatter_add(values, places, length)])[0], expected, atol=1e-6, strict=True
+    )
+
+
+@given(st.lists(st.integers(0, 4), max_size=5), st.sampled_from([(3,), (40,), (130,), (2, None)]))
+def test_the_frames_of_each_sequence_add_up(lengths, row):
+    x = core.leaf("x", np.float32, (core.symbol("frames"), *(n or core.symbol("free") for n in row)))
+    n = core.leaf("n", np.int64, [core.symbol("batch")])
+    array = np.random.default_rng(0).normal(size=(sum(lengths), *(n or 3 for n in row))).astype("f")
+    expected = np.zeros((len(lengths), *array.shape[1:]), "f")
+    np.add.at(expected, np.repeat(np.arange(len(lengths)), lengths), array)
+    (found,) = run({x: array, n: np.int64(lengths)}, [core.sum_frames(x, n)])
+    np.testing.assert_allclose(found, expected, atol=1e-6, strict=True)
+
+
+def test_the_gradient_of_scattering_wide_rows_equals_finite_differences():
+    x = core.leaf("x", np.float64, (4, 40))
+    scattered = core.scatter_add(x * x, core.constant([2, 0, 2, 2], np.int64), 5)
+    assert_gradients_match_differences({x: np.random.default_rng(0).normal(size=(4, 40))}, scattered)

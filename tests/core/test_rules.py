@@ -47,6 +47,13 @@ def attention():
     return recurrence(lambda h: C.reduce_sum(C.times(keys * h, weight(4, 1)) * keys, axis=0, keepdims=False) + x, 4)
 
 
+def attention_to_values():
+    x = frames()
+    keys, values = (C.sequence.unpack(each, 0, no_mask_output=True) for each in (x, C.times(x, weight(4, 4))))
+    keys, values = (C.sequence.broadcast_as(each, x) for each in (keys, values))
+    return recurrence(lambda h: C.reduce_sum(C.reduce_sum(C.sin(keys + h), 1) * values, 0, keepdims=False), 4)
+
+
 def hoistable_sum():
     x = frames(3)
     return recurrence(lambda h: C.sin(C.sin(h) + x + C.exp(x) + weight(3)))
@@ -121,6 +128,8 @@ GRADIENT_RULES = {
     "sparse_sum": (sparse_label_loss, count("ConstantOfShape")),
     "log_sum_gradient": (sparse_label_loss, count("Exp")),
     "multiply_gates": (lambda: C.relu(C.times(frames(), weight(4, 3))), count("Where")),
+    "sum_outer_products": (attention_to_values, lambda model: [n.op_type for n in model.graph.node].count("Loop")),
+    "leaky_relu": (lambda: C.param_relu(weight(4), frames() - 0.5), count("Where")),
     "hoist_factors": (gated_recurrence, lambda model: in_loops(model, -1).count("Mul")),
 }
 
@@ -226,6 +235,13 @@ def test_a_nan_in_one_of_many_sparse_rows_spoils_that_row_alone(bag_of_words):
 def test_what_a_sequence_keeps_for_all_its_steps_is_not_fetched_in_each():
     model = C.convert(attention())
     assert not {"Gather", "Slice", "Concat"} & {*in_loops(model), *in_loops(model, -1)}
+
+
+def test_the_gradient_of_attention_copies_its_values_for_no_frame():
+    model = C.convert(attention_to_values(), gradients="all", sequences="packed")
+    inputs = {value.name for value in model.graph.input}
+    made_by = {name: node.op_type for node in model.graph.node for name in node.output} | dict.fromkeys(inputs)
+    assert "Gather" not in [made_by.get(node.input[0]) for node in model.graph.node if node.op_type == "Transpose"]
 
 
 def test_a_relu_passes_the_whole_gradient_of_a_tiny_value():

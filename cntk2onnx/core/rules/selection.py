@@ -21,7 +21,7 @@ from cntk2onnx.core.math import (
     where,
 )
 from cntk2onnx.core.move import is_full_of
-from cntk2onnx.core.node import FLOAT64, Node, redirect, topological
+from cntk2onnx.core.node import FLOAT64, Gradients, Node, redirect, topological
 from cntk2onnx.core.trigonometry import acos, asin, atanh
 
 
@@ -43,7 +43,12 @@ def _emit_prelu(op: Emitter, x: Node, slope: Node) -> Emitted:
     return relu(x) + slope * minimum(x, 0)  # PRelu is five times slower.
 
 
-_prelu = Elementwise(_emit_prelu, lambda x, slope: np.where(x < 0, slope * x, x))
+def _prelu_slopes(g: Node, y: Node, x: Node, slope: Node) -> Gradients:
+    below = cast(less(x, 0), x.dtype)
+    return g * ((1 - below) + slope * below), gate(g, -x) * minimum(x, 0)
+
+
+_prelu = Elementwise(_emit_prelu, lambda x, slope: np.where(x < 0, slope * x, x), _prelu_slopes)
 _STEEP = (guarded_sqrt, guarded_power, asin, acos, atanh)
 
 
