@@ -7,15 +7,19 @@ from dataclasses import dataclass, replace
 
 from onnx import helper
 
+from cntk2onnx.core.blocks import Blocks
 from cntk2onnx.core.emit import Emitter, tensor_type
-from cntk2onnx.core.index import flip, non_zero, scatter_along, take, top_indices
+from cntk2onnx.core.index import take
 from cntk2onnx.core.loop import Loop
-from cntk2onnx.core.math import maximum, minimum
+from cntk2onnx.core.math import maximum, minimum, modulo
 from cntk2onnx.core.move import arange, concat, full, narrow, reshape, unsqueeze
-from cntk2onnx.core.node import BOOL, INT64, Node, as_node
+from cntk2onnx.core.node import BOOL, INT64, Node, as_node, symbol
 from cntk2onnx.core.reduce import swap_last
 from cntk2onnx.core.sequences import longest, pack, starts
 from cntk2onnx.core.steps import Block, Stepper
+
+_BLOCK_OVERHEAD = 2_000_000
+"""The multiply-adds that take as long as starting one more block of steps."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,10 @@ class Batching:
         return [*(states[i] for i in self.finals), *(reshape(x, (loop.frames, *x.shape[2:])) for x in values)]
 
     @property
-    def padded_frame_cost(self) -> int | None:
-        """None if it cannot be padded."""
-        return None if self.finals and not self.stepper.heeds_lengths else self.stepper.frame_cost
+    def spare_frames(self) -> int:
+        """How much padding takes as long as starting one more block. It is 0 if there must be none."""
+        cost = None if self.finals and not self.stepper.heeds_lengths else self.stepper.frame_cost
+        return _BLOCK_OVERHEAD // cost if cost else 0
 
     def padded(self, op: Emitter) -> list[Node]:
         """One block for all sequences. Past its end, each goes on over other frames, and those results are dropped."""
@@ -54,15 +59,12 @@ class Batching:
         return [*(states[i] for i in self.finals), *(take(_merged(x), cells) for x in values)]
 
     def ragged(self, op: Emitter) -> list[Node]:
-        """Sorts by length and starts a new block wherever a sequence ends, so that no padding is computed."""
+        """A Loop over blocks of ever fewer rows, so that next to no padding is computed."""
         loop, stepper, batch = self.loop, self.stepper, self.loop.lengths.shape[0]
-        order = top_indices(loop.lengths, batch)
-        lengths = take(loop.lengths, order)
-        first_frames = take(starts(loop.lengths), order) + (lengths - 1 if loop.reverse else 0)
-        shorter = narrow(concat([lengths, full([1], 0, INT64)], 0), 0, 1, batch)
-        last_rows = flip(non_zero(op, lengths - shorter), 0)
-        plan = [last_rows + 1, take(shorter, last_rows), take(lengths - shorter, last_rows)]
-        initials = [take(x, order) for x in loop.initials]
+        blocks = Blocks.of(op, loop.lengths, self.spare_frames)
+        lengths, plan = take(loop.lengths, blocks.order), (blocks.rows, blocks.begins, blocks.steps)
+        first_frames = take(starts(loop.lengths), blocks.order) + (lengths - 1 if loop.reverse else 0)
+        initials = [take(x, blocks.order) for x in loop.initials]
         times = unsqueeze(arange(longest(loop.lengths)), 1) * (-1 if loop.reverse else 1)
         for node in (first_frames, times, *plan):
             op.name(node)
@@ -72,14 +74,15 @@ class Batching:
         states = [body.tensor_argument(x.dtype, x.shape) for x in initials]
         rows, begin, steps = (body.wrap_size(body.Gather(column, unsqueeze(turn, 0))) for column in plan)
         frames = narrow(times, 0, begin, steps) + narrow(first_frames, 0, 0, rows)
-        scanned = [take(x, frames) for x in stepper.scanned]
-        running = [take(x, narrow(order, 0, 0, rows)) for x in stepper.per_sequence]
-        before = [narrow(x, 0, 0, rows) for x in states]
-        after, values = stepper.run(body, Block(steps, rows, scanned, running, before))
+        scanned = [take(x, modulo(frames, loop.frames) if self.spare_frames else frames) for x in stepper.scanned]
+        running = [take(x, narrow(blocks.order, 0, 0, rows)) for x in stepper.per_sequence]
+        block = Block(steps, rows, scanned, running, [narrow(x, 0, 0, rows) for x in states])
+        if self.finals and self.spare_frames:
+            block = replace(block, lengths=minimum(narrow(lengths, 0, 0, rows) - begin, steps))
+        after, values = stepper.run(body, block)
         for i in self.finals:  # The sequences that have ended keep their rows.
             after[i] = concat([after[i], narrow(states[i], 0, rows, batch - rows)], 0)
-        pieces = [_merged(x) for x in ([frames, *values] if values else [])]
-        grown = []
+        pieces, grown = [_merged(x) for x in values], []
         for piece in pieces:
             kind = helper.make_sequence_type_proto(tensor_type(piece.dtype, piece.shape))
             grown.append((body.SequenceInsert(body.argument(kind), piece), kind))
@@ -87,22 +90,19 @@ class Batching:
         empty = [op.SequenceConstruct(full((0, *x.shape[1:]), 0, x.dtype)) for x in pieces]
         names = op.node(
             "Loop",
-            [as_node(last_rows.shape[0]), None, *initials, *empty],
+            [as_node(blocks.rows.shape[0]), None, *initials, *empty],
             outputs=len(initials) + len(pieces),
             body=body.finish([again, *after, *grown]),
         )
-        finals = [take(op.wrap(names[i], initials[i].dtype, initials[i].shape), _inverse(order)) for i in self.finals]
+        finals = [op.wrap(names[i], initials[i].dtype, initials[i].shape) for i in self.finals]
         joined = [
-            op.wrap(op.ConcatFromSequence(name, axis=0), x.dtype, (loop.frames, *x.shape[1:]))
+            op.wrap(op.ConcatFromSequence(name, axis=0), x.dtype, (symbol("cells"), *x.shape[1:]))
             for name, x in zip(names[len(initials) :], pieces, strict=True)
         ]
-        return [*finals, *(take(x, _inverse(joined[0])) for x in joined[1:])]
+        cells = blocks.cell_of_frame(loop.frames, reverse=loop.reverse)
+        return [*(take(x, blocks.row_of_sequence) for x in finals), *(take(x, cells) for x in joined)]
 
 
 def _merged(x: Node) -> Node:
     """[steps, rows, ...] to [steps * rows, ...]."""
     return reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
-
-
-def _inverse(permutation: Node) -> Node:
-    return scatter_along(arange(permutation.shape[0]), permutation, permutation.shape[0])

@@ -10,7 +10,7 @@ from cntk2onnx.core.batching import Batching
 from cntk2onnx.core.cells import CellStepper, fuse_cell
 from cntk2onnx.core.emit import Branch, Emitter
 from cntk2onnx.core.loop import Loop
-from cntk2onnx.core.math import equal, greater, less, logical_and
+from cntk2onnx.core.math import equal, greater, less, logical_and, minimum
 from cntk2onnx.core.move import reshape
 from cntk2onnx.core.node import INT64, Node, as_node
 from cntk2onnx.core.reduce import reduce_min
@@ -19,13 +19,13 @@ from cntk2onnx.core.steps import ScanStepper, Stepper
 from cntk2onnx.core.tokens import TABLE_BRANCH, TableStepper, tabulate
 
 # These are times, in the multiply-adds that take as long.
-_BLOCK_OVERHEAD = 2_000_000
-"""Starting one more block of steps."""
 _STEP_OVERHEAD = 550_000
 """What a step of a Scan takes more than a step of a fused kernel, however few its rows."""
 _LSTM_LEAD = 350
 """What the LSTM kernel saves on each hidden unit of each row, by spreading its activations over the cores."""
 _TYPICAL_ROWS = 8
+_RAGGED_BLOCKS = 32
+"""Sorting and cutting even a large batch costs no more than starting this many blocks."""
 
 
 def _lead(cell: CellStepper) -> int:
@@ -96,10 +96,13 @@ def _tables_or(plans: Sequence[Plan], otherwise: Branch, op: Emitter) -> Sequenc
 
 def _padded_or_ragged(batchings: Sequence[Batching], op: Emitter) -> Sequence[Node]:
     lengths, frames = batchings[0].loop.lengths, as_node(batchings[0].loop.frames)
-    spare_frames = min(_BLOCK_OVERHEAD // cost if (cost := each.padded_frame_cost) else 0 for each in batchings)
+    batch = lengths.shape[0]
+    spare_frames = min(each.spare_frames for each in batchings)
     if not spare_frames:
         return _each(Batching.ragged, batchings)(op)
     # On an empty sequence, the kernels give zeros instead of the initial state.
     none_empty = greater(reshape(reduce_min(lengths), ()), 0)
-    cheap = logical_and(less((longest(lengths) - spare_frames) * lengths.shape[0], frames), none_empty)
+    cheap = logical_and(
+        less(longest(lengths) * batch - frames, spare_frames * minimum(batch, _RAGGED_BLOCKS)), none_empty
+    )
     return op.choose(cheap, _each(Batching.padded, batchings), _each(Batching.ragged, batchings))

@@ -32,10 +32,10 @@ class TableStepper:
     """Runs a Scan on rows of tables, which have one for each word."""
 
     heeds_lengths = False
-    frame_cost: int | None = None
 
     def __init__(self, scan: ScanStepper, tables: dict[Node, Node], values: Node, indices: Node, saved: int) -> None:
         self._scan, self._tables = scan, tables
+        self.frame_cost = scan.frame_cost
         self.saved = saved
         """The multiply-adds that it spares each frame."""
         self.cells = sum(map(_cells, tables.values()))

@@ -164,6 +164,18 @@ def test_any_batch_equals_its_sequences_run_stepwise(cell, lengths, reverse):
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_sequence_that_runs_on_over_the_nans_of_others_does_not_show_them(cell, reverse):
+    lengths = [0, 1, 40, *np.random.default_rng(0).integers(1, 25, 40)]
+    arrays = data(lengths, np.float32)
+    spoilt, clean = np.arange(len(lengths)) % 2 == 0, stepwise(cell, reverse, *arrays)
+    arrays[0][np.repeat(spoilt, lengths)] = np.nan
+    shown = [np.repeat(~spoilt, lengths), ~spoilt, ~spoilt]
+    for result, expected, rows in zip(compiled(cell, reverse)[1](*arrays), clean, shown, strict=False):
+        np.testing.assert_allclose(result[rows], expected[rows], rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("cell", [lstm_on_one_matrix, lstm_with_peepholes, gru, running_sum])
 @pytest.mark.parametrize(("lengths", "reverse"), [([4], False), ([3, 1, 0, 4], False), ([1, 3, 3], True)])
 def test_gradients_through_loops_equal_finite_differences(cell, lengths, reverse):

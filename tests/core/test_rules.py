@@ -37,6 +37,10 @@ def in_loops(model, which=0):
     return bodies[which]
 
 
+def outside_branches(model):
+    return [node.op_type for node in model.graph.node]
+
+
 def count(op, where=op_types):
     return lambda model: where(model).count(op)
 
@@ -102,7 +106,7 @@ RULES = {
     ),
     "hoist_sum": (hoistable_sum, count("Add", in_loops)),
     "weighted_sum": (attention, count("ReduceSum", in_loops)),
-    "spread_last": (masked_by_a_sequence_wide_flag, count("Owners")),
+    "spread_last": (masked_by_a_sequence_wide_flag, count("Owners", outside_branches)),
     "final_state": (lambda: C.sequence.last(recurrence(lambda h: C.sin(h + frames(3)))), count("SequenceInsert")),
     "leaky_relu": (lambda: C.leaky_relu(frames() - 0.5, 0.1), count("Where")),
     "param_relu": (lambda: C.param_relu(weight(4), frames() - 0.5), count("Where")),
@@ -128,7 +132,7 @@ GRADIENT_RULES = {
     "sparse_sum": (sparse_label_loss, count("ConstantOfShape")),
     "log_sum_gradient": (sparse_label_loss, count("Exp")),
     "multiply_gates": (lambda: C.relu(C.times(frames(), weight(4, 3))), count("Where")),
-    "sum_outer_products": (attention_to_values, lambda model: [n.op_type for n in model.graph.node].count("Loop")),
+    "sum_outer_products": (attention_to_values, count("Loop", outside_branches)),
     "leaky_relu": (lambda: C.param_relu(weight(4), frames() - 0.5), count("Where")),
     "hoist_factors": (gated_recurrence, lambda model: in_loops(model, -1).count("Mul")),
 }
@@ -252,10 +256,10 @@ def test_a_relu_passes_the_whole_gradient_of_a_tiny_value():
 def test_tokens_that_feed_a_recurrence_are_looked_up_without_a_branch():
     embedded = C.times(frames(9, is_sparse=True), weight(9, 3))
     graph = recurrence(lambda h: C.sin(h + embedded))
-    assert [node.op_type for node in both_ways(graph)[1].graph.node].count("If") == 1
+    assert outside_branches(both_ways(graph)[1]).count("If") == 1
 
 
 def test_independent_loops_share_one_choice_of_batching():
     x = frames(3)
     both = C.splice(*(recurrence(lambda h, f=f: f(h + x)) for f in (C.sin, C.cos)))
-    assert [node.op_type for node in C.convert(both).graph.node].count("If") == 1
+    assert outside_branches(C.convert(both)).count("If") == 1
