@@ -8,7 +8,7 @@ from cntk2onnx.core.rewrite import AFTER_GRADIENTS, rewrite
 from cntk2onnx.core.rules.guards import drop_idle_guards
 from cntk2onnx.core.rules.selection import multiply_gates
 from cntk2onnx.core.rules.sparse import embed_tokens
-from cntk2onnx.core.rules.winograd import tile_gradients
+from cntk2onnx.core.rules.tiles import tile_gradients
 from cntk2onnx.core.scan import schedule_loops
 from cntk2onnx.core.serialize import to_onnx
 from cntk2onnx.core.tails import keep_sigmoid_tails

@@ -9,7 +9,7 @@ import cntk2onnx as C
 from cntk2onnx import core
 from cntk2onnx.core.convolution import convolve
 from cntk2onnx.core.grad import gradients
-from cntk2onnx.core.rules.winograd import tile_gradients
+from cntk2onnx.core.rules.tiles import tile_gradients
 from cntk2onnx.core.windows import Window
 from tests.core_runs import compile_graph, op_types, runner
 
@@ -70,8 +70,18 @@ def test_other_convolutions_keep_their_plain_gradients(arguments):
     assert tile_gradients(plain) == plain
 
 
-def test_an_export_tiles_the_backward_pass_alone():
-    x = C.input_variable((CHANNELS, 8, 8), name="x")
-    y = C.convolution(C.parameter((MAPS, CHANNELS, 3, 3), init=1), x, auto_padding=[False, True, True])
-    counts = [op_types(C.convert(y, gradients=[x, *y.parameters], optimize=on)).count("Conv") for on in (False, True)]
-    assert counts == [2, 1]
+@pytest.mark.parametrize("layer", [C.convolution, C.convolution_transpose])
+def test_an_export_tiles_the_backward_pass_and_keeps_the_zeros_of_the_forward_pass(layer):
+    rng, x = np.random.default_rng(0), C.input_variable((CHANNELS, 8, 8), name="x")
+    kernels = C.parameter(init=rng.normal(size=(CHANNELS, CHANNELS, 3, 3)).astype("f"))
+    y = C.relu(layer(kernels, x, auto_padding=[False, True, True]) + C.parameter((CHANNELS, 1, 1), init=0))
+    loss = C.reduce_sum(y, C.Axis.all_axes())
+    plain, tiled = (C.convert(loss, gradients=[x, *y.parameters], optimize=on) for on in (False, True))
+    assert [op_types(model).count("Conv") for model in (plain, tiled)] == [2, 1]
+
+    images = np.zeros((2, CHANNELS, 8, 8), "f")
+    images[:, :, 1, 2] = rng.normal(size=(2, CHANNELS))
+    sessions = [C.Session(model, threads=1) for model in (plain, tiled)]
+    feed = {entry.name: images if entry.role == "data" else 1.0 for entry in sessions[0].signature.inputs}
+    for expected, found in zip(*(session.run(feed).values() for session in sessions), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())

@@ -1,23 +1,21 @@
-"""Gradients of convolutions by Winograd's method: a quarter of the multiplications, and no copies of patches.
+"""A convolution and its gradients by Winograd's method: a quarter of the multiplications, and no copies of patches.
 
 Images are cut into tiles, and each tile is read as a polynomial and evaluated at a few points. There, a convolution
-is one matrix product over the channels for each point. The forward pass is left alone, because the method rounds
-differently from cell to cell, which would open ReLUs at an exact zero and break the ties of a maximum.
+is one matrix product over the channels for each point.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from cntk2onnx.core.convolution import ConvolveTransposed, KernelGradient
-from cntk2onnx.core.move import reshape
-from cntk2onnx.core.node import FLOAT32, Array, Node, constant, redirect, size, topological
+from cntk2onnx.core.convolution import KernelGradient
+from cntk2onnx.core.move import reshape, transpose
+from cntk2onnx.core.node import FLOAT32, Array, Node, constant, size
 from cntk2onnx.core.reduce import as_matrix, matmul, swap_last
-from cntk2onnx.core.windows import Window
+from cntk2onnx.core.windows import Window, Windows
 
 _FINITE_POINTS = np.array([0, 1, -1, 2, -0.5])
 _POINTS = len(_FINITE_POINTS) + 1
@@ -73,14 +71,15 @@ class _Axis:
 
 
 @dataclass(frozen=True)
-class _Tiling:
+class Tiling:
     down: _Axis
     across: _Axis
     channels: int
     maps: int
 
     @staticmethod
-    def of(node: Node) -> _Tiling | None:
+    def of(node: Node) -> Tiling | None:
+        """For the layer whose kernels have the gradient `node`, if that gains by it."""
         if not isinstance(node.primitive, KernelGradient) or node.dtype != FLOAT32 or node.primitive.groups > 1:
             return None
         windows, (x, g) = node.primitive.windows, node.inputs
@@ -88,7 +87,12 @@ class _Tiling:
         if len(windows) != 2 or len(sizes) < 6 or any(w.stride * w.dilation > 1 or not 1 < w.size < 6 for w in windows):
             return None
         channels, height, width, maps, down, across = sizes
-        return _Tiling(_Axis(windows[0], height, down), _Axis(windows[1], width, across), channels, maps)
+        tiling = Tiling(_Axis(windows[0], height, down), _Axis(windows[1], width, across), channels, maps)
+        return tiling if tiling.saving(channels + maps, channels + maps) > 0 and not node.in_loop else None
+
+    @property
+    def windows(self) -> Windows:
+        return self.down.window, self.across.window
 
     def saving(self, transformed: int, copied: int) -> float:
         """In multiply-adds for each row, given how many channels need a transform, or else a copy into patches."""
@@ -99,18 +103,27 @@ class _Tiling:
         direct = cells * (taps * pairs + _PATCH_COST * copied)
         return direct - products - transformed * (transform + _TRANSFORM_COST * cells)
 
+    def convolve(self, x: Node, kernels: Node) -> Node:
+        products = matmul(self._inputs(x), self._weights(transpose(kernels, (1, 0, 2, 3))))
+        return _from_points(products, self.down.of_output(), self.across.of_output())
+
+    def convolve_transposed(self, g: Node, kernels: Node) -> Node:
+        products = matmul(self._outputs(g), self._weights(kernels))
+        return _from_points(products, self.down.of_input(), self.across.of_input())
+
     def kernel_gradient(self, x: Node, g: Node) -> Node:
-        inputs = _to_points(x, self.down.of_input(), self.across.of_input())
-        products = matmul(swap_last(self._outputs(g)), inputs)
+        products = matmul(swap_last(self._outputs(g)), self._inputs(x))
         return matmul(swap_last(reshape(products, (_POINTS**2, self.maps * self.channels))), self._of_kernels())
 
-    def input_gradient(self, g: Node, kernels: Node) -> Node:
-        taps = reshape(kernels, (self.maps * self.channels, size(kernels.shape[2:])))
-        weights = reshape(matmul(self._of_kernels(), swap_last(taps)), (_POINTS**2, self.maps, self.channels))
-        return _from_points(matmul(self._outputs(g), weights), self.down.of_input(), self.across.of_input())
+    def _inputs(self, x: Node) -> Node:
+        return _to_points(x, self.down.of_input(), self.across.of_input())
 
     def _outputs(self, g: Node) -> Node:
         return _to_points(g, self.down.of_output(), self.across.of_output())
+
+    def _weights(self, kernels: Node) -> Node:
+        taps = reshape(kernels, (self.maps * self.channels, size(kernels.shape[2:])))
+        return reshape(matmul(self._of_kernels(), swap_last(taps)), (_POINTS**2, *kernels.shape[:2]))
 
     def _of_kernels(self) -> Node:
         both = np.einsum("ai,bj->baij", self.down.of_kernel(), self.across.of_kernel())
@@ -132,22 +145,3 @@ def _from_points(x: Node, down: Array, across: Array) -> Node:
     half = matmul(swap_last(reshape(x, (_POINTS, len(down), columns))), constant(down, FLOAT32, "winograd"))
     lines = reshape(half, (len(across), size(half.shape) // len(across)))
     return matmul(swap_last(lines), constant(across, FLOAT32, "winograd"))
-
-
-def tile_gradients(roots: Sequence[Node]) -> list[Node]:
-    """An input's gradient follows only where the kernels' has paid for the transform that they share."""
-    order = topological(roots)
-    tiled: dict[object, _Tiling] = {}
-    replaced: dict[Node, Node] = {}
-    for node in order:
-        tiling = None if node.in_loop else _Tiling.of(node)
-        if tiling and tiling.saving(*[tiling.channels + tiling.maps] * 2) > 0:
-            x, g = node.inputs
-            tiled[g, (tiling.down.window, tiling.across.window), x.shape[1:]] = tiling
-            replaced[node] = reshape(tiling.kernel_gradient(x, g), node.shape)
-    for node in order:
-        if isinstance(node.primitive, ConvolveTransposed) and node.primitive.groups == 1 and not node.in_loop:
-            tiling = tiled.get((node.inputs[0], node.primitive.windows, node.shape[1:]))
-            if tiling and tiling.saving(tiling.channels, 0) > 0:
-                replaced[node] = reshape(tiling.input_gradient(*node.inputs[:2]), node.shape)
-    return redirect(roots, replaced)
