@@ -17,9 +17,12 @@ from cntk2onnx.core.node import FLOAT32, Array, Node, constant, size
 from cntk2onnx.core.reduce import as_matrix, matmul, swap_last
 from cntk2onnx.core.windows import Window, Windows
 
-_FINITE_POINTS = np.array([0, 1, -1, 2, -0.5])
+_FINITE_POINTS = np.array([0, 0.75, -0.75, 1.5, -1.5])
+"""They round a third less than 0, 1, -1, 2 and -0.5, and the transforms of images are still exact in a few bits."""
 _POINTS = len(_FINITE_POINTS) + 1
 """The last is infinity, where a polynomial's value is its leading coefficient. More would cost precision."""
+_FEWEST_CHANNELS = 16
+"""A narrower layer gains too little to be worth five times the rounding error."""
 _PATCH_COST = 150
 """Copying one cell into patches, in multiply-adds."""
 _TRANSFORM_COST = 30
@@ -88,7 +91,8 @@ class Tiling:
             return None
         channels, height, width, maps, down, across = sizes
         tiling = Tiling(_Axis(windows[0], height, down), _Axis(windows[1], width, across), channels, maps)
-        return tiling if tiling.saving(channels + maps, channels + maps) > 0 and not node.in_loop else None
+        gains = min(channels, maps) >= _FEWEST_CHANNELS and tiling.saving(channels + maps, channels + maps) > 0
+        return tiling if gains and not node.in_loop else None
 
     @property
     def windows(self) -> Windows:

@@ -16,10 +16,10 @@ from tests.core_runs import compile_graph, op_types, runner
 CHANNELS, MAPS = 72, 80
 
 
-def backward(windows, image, dtype=np.float32, groups=1):
+def backward(windows, image, dtype=np.float32, groups=1, channels=CHANNELS):
     """The leaves (images, kernels, the result's gradient) and the gradients of the first two."""
-    x = core.leaf("x", dtype, (core.symbol("rows"), CHANNELS, *image))
-    kernels = core.leaf("w", dtype, (MAPS, CHANNELS // groups, *(window.size for window in windows)))
+    x = core.leaf("x", dtype, (core.symbol("rows"), channels, *image))
+    kernels = core.leaf("w", dtype, (MAPS, channels // groups, *(window.size for window in windows)))
     y = convolve(x, kernels, windows, groups)
     g = core.leaf("g", dtype, y.shape)
     return [x, kernels, g], gradients(y, g, [x, kernels])
@@ -59,6 +59,7 @@ def test_tiled_gradients_equal_their_definition(windows, image, rows):
         {"windows": (Window(1), Window(1))},
         {"windows": (Window(7), Window(7))},
         {"groups": 2},
+        {"channels": 8},
         {"dtype": np.float64},
         {"image": (3, 3)},
         {"image": (500, 500)},
