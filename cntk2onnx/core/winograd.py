@@ -6,13 +6,14 @@ is one matrix product over the channels for each point.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from cntk2onnx.core.convolution import KernelGradient
-from cntk2onnx.core.move import reshape, transpose
+from cntk2onnx.core.move import reshape, transpose, unsqueeze
 from cntk2onnx.core.node import FLOAT32, Array, Node, constant, size
 from cntk2onnx.core.reduce import as_matrix, matmul, swap_last
 from cntk2onnx.core.windows import Window, Windows
@@ -23,6 +24,8 @@ _POINTS = len(_FINITE_POINTS) + 1
 """The last is infinity, where a polynomial's value is its leading coefficient. More would cost precision."""
 _FEWEST_CHANNELS = 16
 """A narrower layer gains too little to be worth five times the rounding error."""
+_LONGEST_SIDE = 512
+"""A transform has the square of it in cells, and a file can declare any size."""
 _PATCH_COST = 150
 """Copying one cell into patches, in multiply-adds."""
 _TRANSFORM_COST = 30
@@ -57,20 +60,26 @@ class _Axis:
     def tiles(self) -> int:
         return math.ceil(self.outputs / self.tile)
 
-    def of_input(self) -> Array:
-        return self._banded(_interpolation(), self.inputs, self.window.before)
+    def of_input(self) -> Node:
+        return _banded(self, of_input=True)
 
-    def of_output(self) -> Array:
-        return self._banded(_evaluation(self.tile), self.outputs, 0)
+    def of_output(self) -> Node:
+        return _banded(self, of_input=False)
 
     def of_kernel(self) -> Array:
         at_own_point = (_interpolation() * _evaluation(_POINTS)).sum(1, keepdims=True)
         return np.asarray(_evaluation(self.window.size) / at_own_point)
 
-    def _banded(self, block: Array, cells: int, padding: int | Node) -> Array:
-        assert isinstance(padding, int)
-        places = np.arange(self.tiles)[:, None] * self.tile + np.arange(block.shape[1]) - padding
-        return np.tensordot(block, places[..., None] == np.arange(cells), (1, 1)).reshape(-1, cells)
+
+@functools.lru_cache(maxsize=64)
+def _banded(axis: _Axis, *, of_input: bool) -> Node:
+    """Cached, because two transforms of one image are one node only if they have the same constant."""
+    assert isinstance(axis.window.before, int)
+    block = _interpolation() if of_input else _evaluation(axis.tile)
+    cells, padding = (axis.inputs, axis.window.before) if of_input else (axis.outputs, 0)
+    places = np.arange(axis.tiles)[:, None] * axis.tile + np.arange(block.shape[1]) - padding
+    band = np.tensordot(block, places[..., None] == np.arange(cells), (1, 1))
+    return constant(band.reshape(-1, cells), FLOAT32, "winograd")
 
 
 @dataclass(frozen=True)
@@ -91,8 +100,9 @@ class Tiling:
             return None
         channels, height, width, maps, down, across = sizes
         tiling = Tiling(_Axis(windows[0], height, down), _Axis(windows[1], width, across), channels, maps)
-        gains = min(channels, maps) >= _FEWEST_CHANNELS and tiling.saving(channels + maps, channels + maps) > 0
-        return tiling if gains and not node.in_loop else None
+        if min(channels, maps) < _FEWEST_CHANNELS or max(height, width, down, across) > _LONGEST_SIDE or node.in_loop:
+            return None
+        return tiling if tiling.saving(channels + maps, channels + maps) > 0 else None
 
     @property
     def windows(self) -> Windows:
@@ -134,18 +144,17 @@ class Tiling:
         return constant(both.reshape(_POINTS**2, -1), FLOAT32, "winograd")
 
 
-def _to_points(x: Node, down: Array, across: Array) -> Node:
+def _to_points(x: Node, down: Node, across: Node) -> Node:
     """Images to [points across * points down, tiles * rows, channels]. ONNX Runtime folds the transposes away."""
     rows, channels, height, _ = x.shape
-    half = matmul(constant(across, FLOAT32, "winograd"), swap_last(as_matrix(x)))
-    columns = size((len(across) // _POINTS, rows, channels))
-    whole = matmul(constant(down[None], FLOAT32, "winograd"), swap_last(reshape(half, (_POINTS, columns, height))))
-    return reshape(whole, (_POINTS**2, size((len(down) * len(across) // _POINTS**2, rows)), channels))
+    tiles_down, tiles_across = (band.shape[0] // _POINTS for band in (down, across))
+    half = reshape(matmul(across, swap_last(as_matrix(x))), (_POINTS, size((tiles_across, rows, channels)), height))
+    whole = matmul(unsqueeze(down, 0), swap_last(half))
+    return reshape(whole, (_POINTS**2, size((tiles_down, tiles_across, rows)), channels))
 
 
-def _from_points(x: Node, down: Array, across: Array) -> Node:
+def _from_points(x: Node, down: Node, across: Node) -> Node:
     """The transpose of `_to_points`, as [rows * channels * height, width]."""
-    columns = size(x.shape[1:]) // (len(down) // _POINTS)
-    half = matmul(swap_last(reshape(x, (_POINTS, len(down), columns))), constant(down, FLOAT32, "winograd"))
-    lines = reshape(half, (len(across), size(half.shape) // len(across)))
-    return matmul(swap_last(lines), constant(across, FLOAT32, "winograd"))
+    columns = size(x.shape[1:]) // (down.shape[0] // _POINTS)
+    half = matmul(swap_last(reshape(x, (_POINTS, down.shape[0], columns))), down)
+    return matmul(swap_last(reshape(half, (across.shape[0], size(half.shape) // across.shape[0]))), across)

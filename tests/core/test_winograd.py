@@ -45,6 +45,7 @@ def test_tiled_gradients_equal_their_definition(windows, image, rows):
     leaves, plain = backward(windows, image)
     model = compile_graph(leaves, tile_gradients(plain))
     assert not {"Conv", "Gather", "Pad"} & set(op_types(model))
+    assert op_types(model).count("MatMul") == 10  # Two for each of three images, two products, two for the kernels.
     rng = np.random.default_rng(0)
     arrays = [rng.normal(1, 1, [n if isinstance(n, int) else rows for n in x.shape]).astype("f") for x in leaves]
     for found, expected in zip(runner(model)(*arrays), by_definition(windows, *arrays), strict=True):
