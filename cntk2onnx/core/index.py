@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
 
 _WIDE_ROW = 32
+"""Cells from which copying a row is cheaper than scattering it."""
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def _by_segments(op: Emitter, values: Node, indices: Node, table: Node) -> Node:
     (rows, slots), width = values.shape, table.shape[1]
     assert isinstance(width, int)
     span, group = _SEGMENT, max(_CACHED // (_SEGMENT * width), 1)
-    per_row = (slots + span - 1) // span
+    per_row = (slots + (span - 1)) // span
     segments = [reshape(pad(x, {1: (0, per_row * span - slots)}), (rows * per_row, span)) for x in (values, indices)]
     used = cast(cast(squeeze(reduce_sum(absolute(segments[0]), 1), 1), BOOL), INT64)
     chosen = non_zero(op, used)

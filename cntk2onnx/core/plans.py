@@ -18,12 +18,12 @@ from cntk2onnx.core.sequences import longest
 from cntk2onnx.core.steps import ScanStepper, Stepper
 from cntk2onnx.core.tokens import TABLE_BRANCH, TableStepper, tabulate
 
-# These are times, in the multiply-adds that take as long.
 _STEP_OVERHEAD = 550_000
-"""What a step of a Scan takes more than a step of a fused kernel, however few its rows."""
+"""What a step of a Scan takes more than one of a fused kernel. Costs here are in multiply-adds that take as long."""
 _LSTM_LEAD = 350
 """What the LSTM kernel saves on each hidden unit of each row, by spreading its activations over the cores."""
 _TYPICAL_ROWS = 8
+"""In a step of a batch."""
 _RAGGED_BLOCKS = 32
 """Sorting and cutting even a large batch costs no more than starting this many blocks."""
 
@@ -102,7 +102,6 @@ def _padded_or_ragged(batchings: Sequence[Batching], op: Emitter) -> Sequence[No
         return _each(Batching.ragged, batchings)(op)
     # On an empty sequence, the kernels give zeros instead of the initial state.
     none_empty = greater(reshape(reduce_min(lengths), ()), 0)
-    cheap = logical_and(
-        less(longest(lengths) * batch - frames, spare_frames * minimum(batch, _RAGGED_BLOCKS)), none_empty
-    )
-    return op.choose(cheap, _each(Batching.padded, batchings), _each(Batching.ragged, batchings))
+    cheap = less(longest(lengths) * batch - frames, spare_frames * minimum(batch, _RAGGED_BLOCKS))
+    padded, ragged = (_each(way, batchings) for way in (Batching.padded, Batching.ragged))
+    return op.choose(logical_and(cheap, none_empty), padded, ragged)

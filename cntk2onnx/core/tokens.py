@@ -38,7 +38,9 @@ class TableStepper:
         self.frame_cost = scan.frame_cost
         self.saved = saved
         """The multiply-adds that it spares each frame."""
-        self.cells = sum(map(_cells, tables.values()))
+        made = [x for x in topological(tables.values()) if x.inputs and not isinstance(x.primitive, _Unfolded)]
+        self.cells = sum(map(_cells, made))
+        """In the tables and in all that is folded on the way to them."""
         ones = constant(True) if is_full_of(values, 1) else all_true(equal(values, 1))
         self.applies = logical_and(equal(as_node(values.shape[1]), 1), ones)
         """Whether the input is one-hot."""

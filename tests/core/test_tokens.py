@@ -174,6 +174,12 @@ def test_the_tables_of_a_model_share_one_limit(monkeypatch):
     assert len(table_branches(C.convert(stacked))) == 1
 
 
+def test_a_wide_layer_on_the_way_to_a_table_counts_towards_the_limit(monkeypatch):
+    monkeypatch.setattr(scan, "MAX_TABLE_CELLS", WORDS * 500)
+    graphs = [other(gates(C.tanh(gates(embedded(tokens()), 1, width)), 1)) for width in (64, 500)]
+    assert [len(table_branches(C.convert(graph))) for graph in graphs] == [1, 0]
+
+
 @pytest.mark.parametrize("name", ["both_directions", "no_cell"])
 def test_a_quantized_model_keeps_no_embedding_in_float(name):
     model = C.convert(TABULATED[name](), quantize="int8")
