@@ -142,8 +142,10 @@ class LastWriter(Primitive):
         return INT64, (*indices.shape[:-1], as_dim(length))
 
     def emit(self, op: Emitter, y: Node, indices: Node, length: Node) -> Emitted:
-        places = broadcast(arange(indices.shape[-1]), indices.shape)
-        return op.ScatterElements(full(y.shape, -1, INT64), indices, places, axis=-1, reduction="max")
+        # The CUDA kernel reads any 8 bytes as a double, which keeps the order of integers only if none is negative.
+        places = broadcast(arange(indices.shape[-1]) + 1, indices.shape)
+        last = op.ScatterElements(full(y.shape, 0, INT64), indices, places, axis=-1, reduction="max")
+        return op.wrap(last, INT64, y.shape) - 1
 
 
 @dataclass(frozen=True)
