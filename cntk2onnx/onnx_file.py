@@ -86,6 +86,13 @@ def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         graphs += [attribute.g for node in each.node for attribute in node.attribute if attribute.HasField("g")]
 
 
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The node's inputs, and those of the nodes in its subgraphs."""
+    yield from node.input
+    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        yield from (name for graph in graphs_in(body) for inner in graph.node for name in inner.input)
+
+
 def _byte_count(tensor: onnx.TensorProto) -> int:
     """Reading `raw_data` would copy it."""
     return math.prod(tensor.dims) * int(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)

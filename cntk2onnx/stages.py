@@ -14,7 +14,7 @@ import onnx
 from onnx import helper
 
 from cntk2onnx.core.foreign import PYTHON_DOMAIN, PythonCall, python_calls
-from cntk2onnx.onnx_file import graphs_in, is_large, write_onnx
+from cntk2onnx.onnx_file import graphs_in, is_large, reads, write_onnx
 from cntk2onnx.translate.export import emit, interface_of
 from cntk2onnx.translate.translation import Translation
 from cntk2onnx_runtime.backend import Backend, OrtBackend
@@ -55,11 +55,11 @@ class StagedBackend:
         self._calls: defaultdict[int, list[onnx.NodeProto]] = defaultdict(list)
         last_read: dict[str, float] = dict.fromkeys(self._outputs, float("inf"))
         for node in model.graph.node:
-            reads, in_python = _reads(node), node.domain == PYTHON_DOMAIN
-            level = max((ready[name] for name in reads), default=0)
+            needs, in_python = _reads(node), node.domain == PYTHON_DOMAIN
+            level = max((ready[name] for name in needs), default=0)
             (self._calls if in_python else nodes)[level].append(node)
             ready.update(dict.fromkeys(node.output, level + in_python))
-            last_read.update((name, max(last_read.get(name, 0), level + in_python)) for name in reads)
+            last_read.update((name, max(last_read.get(name, 0), level + in_python)) for name in needs)
 
         self._stages = []
         for level in range(max(ready.values()) + 1):
@@ -84,7 +84,7 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     inner = [graph for attribute in node.attribute if attribute.HasField("g") for graph in graphs_in(attribute.g)]
     nodes = [each for graph in inner for each in graph.node]
     own = {"", *(x.name for graph in inner for x in graph.input), *(name for each in nodes for name in each.output)}
-    return [name for each in (node, *nodes) for name in each.input if name not in own]
+    return [name for name in reads(node) if name not in own]
 
 
 class _Stage:
@@ -94,7 +94,7 @@ class _Stage:
         self, whole: onnx.ModelProto, nodes: list[onnx.NodeProto], results: list[str], device: str, threads: int | None
     ) -> None:
         self._device, self._threads, self._idle = device, threads, not results
-        reads = {name for node in nodes for name in _reads(node)} - {name for node in nodes for name in node.output}
+        needs = {name for node in nodes for name in _reads(node)} - {name for node in nodes for name in node.output}
         self._model = onnx.ModelProto(
             ir_version=whole.ir_version,
             opset_import=[opset for opset in whole.opset_import if opset.domain != PYTHON_DOMAIN],
@@ -103,10 +103,10 @@ class _Stage:
         graph = self._model.graph
         graph.name = whole.graph.name
         graph.node.extend(nodes)
-        graph.input.extend(x for x in whole.graph.input if x.name in reads)
-        graph.initializer.extend(x for x in whole.graph.initializer if x.name in reads)
+        graph.input.extend(x for x in whole.graph.input if x.name in needs)
+        graph.initializer.extend(x for x in whole.graph.initializer if x.name in needs)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in results)
-        self._crossing = sorted(reads - {x.name for x in graph.input} - {x.name for x in graph.initializer})
+        self._crossing = sorted(needs - {x.name for x in graph.input} - {x.name for x in graph.initializer})
         self._inputs = [*(x.name for x in graph.input), *self._crossing]
         self._backend: OrtBackend | None = None
         self._lock = threading.Lock()

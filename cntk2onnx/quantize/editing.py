@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import onnx
 from onnx import helper, numpy_helper
 
 from cntk2onnx.core.emit import Shared
 from cntk2onnx.core.node import Array
-from cntk2onnx.onnx_file import graphs_in
+from cntk2onnx.onnx_file import graphs_in, reads
 
 
 class Editor:
@@ -52,13 +52,6 @@ def inline_else(model: onnx.ModelProto, name: str) -> None:
                 kept.append(node)
                 needed.update(reads(node))
         set_nodes(graph, reversed(kept))
-
-
-def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """The node's inputs, and those of the nodes in its subgraphs."""
-    yield from node.input
-    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        yield from (name for graph in graphs_in(body) for inner in graph.node for name in inner.input)
 
 
 def read_counts(graph: onnx.GraphProto) -> Counter[str]:

@@ -12,8 +12,8 @@ import onnx
 from onnx import numpy_helper
 
 from cntk2onnx.core.node import Array
-from cntk2onnx.onnx_file import is_large, write_onnx
-from cntk2onnx.quantize.editing import Editor, read_counts, reads, set_nodes
+from cntk2onnx.onnx_file import is_large, reads, write_onnx
+from cntk2onnx.quantize.editing import Editor, read_counts, set_nodes
 
 _BETWEEN = ("Relu", "Add", "Concat", "MaxPool", "AveragePool")
 """Ops with int8 kernels, which spare the way to floats and back between two convolutions."""
