@@ -11,6 +11,7 @@ import onnx
 from onnx import helper
 
 from cntk2onnx.core.node import (
+    BOOL,
     INT64,
     Array,
     Constant,
@@ -19,6 +20,7 @@ from cntk2onnx.core.node import (
     Node,
     Primitive,
     Type,
+    as_node,
     as_shape,
     computed_as,
     constant,
@@ -177,6 +179,10 @@ class Emitter:
         """
         return self.wrap(self.Reshape(weight, self.vector(weight.shape)), weight.dtype, weight.shape)
 
+    def unfused(self, x: Argument, rank: int) -> str:
+        """`x` behind a Reshape that changes nothing, which keeps ONNX Runtime from merging its op into the next."""
+        return self.Reshape(x, self.vector([0] * rank))
+
     def subgraph(self) -> Emitter:
         """An emitter that sees what this one has emitted so far. Anything else is computed inside the subgraph."""
         return Emitter(self.shared, self)
@@ -191,6 +197,13 @@ class Emitter:
         branches = first.finish(results), second.finish(otherwise(second))
         names = self.node("If", [condition], len(results), name=name, then_branch=branches[0], else_branch=branches[1])
         return [self.wrap(each, x.dtype, x.shape) for each, x in zip(names, results, strict=True)]
+
+    def stacked(self, count: Dim, part: Callable[[Node], Node], shape: Sequence[Dim]) -> str:
+        """A Loop that gives `part` each number below `count`. Its results, end to end, take the `shape`."""
+        body = self.subgraph()
+        turn, going = body.tensor_argument(INT64, ()), body.tensor_argument(BOOL, ())
+        parts = self.Loop(as_node(count), None, body=body.finish([going, part(turn)]))
+        return self.Reshape(parts, self.vector(shape), allowzero=1)
 
     def argument(self, kind: onnx.TypeProto) -> str:
         name = self.shared.fresh("argument")

@@ -155,9 +155,9 @@ class Transpose(Primitive):
         final = max(moved)
         if last == final or any(rest == sorted(rest) for rest in (others, [i for i in moved if i != final])):
             return op.Transpose(x, perm=self.order)
-        # ONNX Runtime is fast if one axis moves, or the last stays. The Reshape keeps it from merging the two steps.
+        # ONNX Runtime is fast if one axis moves, or the last stays.
         first = [*(i for i in range(x.rank) if i != last), last]
-        half = op.Reshape(op.Transpose(x, perm=first), op.vector([0] * x.rank))
+        half = op.unfused(op.Transpose(x, perm=first), x.rank)
         return op.Transpose(half, perm=[first.index(i) for i in self.order])
 
 

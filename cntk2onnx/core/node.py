@@ -270,6 +270,11 @@ def size(shape: Iterable[Dim]) -> Dim:
     return as_dim(total)
 
 
+def known_size(shape: Iterable[Dim]) -> int:
+    """The cells over the axes of fixed size."""
+    return math.prod(n for n in shape if isinstance(n, int))
+
+
 def may_equal(a: Dim, b: Dim) -> bool:
     """False only if the sizes are known to differ."""
     return not (isinstance(a, int) and isinstance(b, int) and a != b)
@@ -282,6 +287,14 @@ def describe(shape: Iterable[Dim]) -> str:
 def topological(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """The roots and their ancestors, inputs first, not going into `known` nodes."""
     return _post_order(roots, known.__contains__, _inputs)
+
+
+def depths_of(order: Iterable[Node], counts: Callable[[Node], bool] = lambda _: True) -> dict[Node, int]:
+    """For each node of a topological order, the most nodes that count on any path to it, itself included."""
+    depths: dict[Node, int] = {}
+    for node in order:
+        depths[node] = max(map(depths.__getitem__, node.inputs), default=0) + counts(node)
+    return depths
 
 
 def loop_body(roots: Iterable[Node]) -> list[Node]:

@@ -186,8 +186,7 @@ class MatMul(Primitive):
 
     def emit(self, op: Emitter, y: Node, a: Node, b: Node) -> Emitted:
         if isinstance(a.primitive, Transpose) and b.rank == 2 and isinstance(b.shape[1], int) and b.shape[1] >= _WIDE:
-            # The Reshape keeps ONNX Runtime from folding the Transpose into the product.
-            return op.MatMul(op.Reshape(a, op.vector([0] * a.rank)), b)
+            return op.MatMul(op.unfused(a, a.rank), b)
         return op.MatMul(a, b)
 
 

@@ -10,7 +10,7 @@ from cntk2onnx.core.emit import Emitted, Emitter
 from cntk2onnx.core.index import argmax, scatter_along, take, take_along
 from cntk2onnx.core.math import cast, minimum
 from cntk2onnx.core.move import arange, full, move_axis, narrow, reshape, squeeze, unsqueeze
-from cntk2onnx.core.node import BOOL, FLOAT32, INT64, Gradients, Node, Primitive, Type, as_node, constant, size
+from cntk2onnx.core.node import FLOAT32, INT64, Gradients, Node, Primitive, Type, constant, size
 from cntk2onnx.core.reduce import as_matrix, reduce_max, swap_last
 from cntk2onnx.core.windows import flat_image
 
@@ -41,18 +41,18 @@ class RegionMax(Primitive):
         area = size(x.shape[2:])
         for outside in (pixels, *tables):
             op.name(outside)
-        body = op.subgraph()
-        region, going = body.tensor_argument(INT64, ()), body.tensor_argument(BOOL, ())
-        top, bottom, left, right = (take(table, region) for table in tables)
-        ys, xs = _cells(top, bottom), _cells(left, right)
-        grid = reshape(ys, (down, 1, ys.shape[1], 1)) * x.shape[3] + reshape(xs, (across, 1, xs.shape[1]))
-        places = reshape(grid, (down * across, ys.shape[1] * xs.shape[1]))
-        values = take(pixels, places + region // regions * area)
-        found = (
-            take_along(places, squeeze(argmax(values, 1), 1), 1) if self.locate else squeeze(reduce_max(values, 1), 1)
-        )
-        stacked = op.Loop(as_node(rows * regions), None, body=body.finish([going, swap_last(found)]))
-        return op.Reshape(stacked, op.vector(y.shape), allowzero=1)
+
+        def pooled(region: Node) -> Node:
+            top, bottom, left, right = (take(table, region) for table in tables)
+            ys, xs = _cells(top, bottom), _cells(left, right)
+            grid = reshape(ys, (down, 1, ys.shape[1], 1)) * x.shape[3] + reshape(xs, (across, 1, xs.shape[1]))
+            places = reshape(grid, (down * across, ys.shape[1] * xs.shape[1]))
+            values = take(pixels, places + region // regions * area)
+            if self.locate:
+                return swap_last(take_along(places, squeeze(argmax(values, 1), 1), 1))
+            return swap_last(squeeze(reduce_max(values, 1), 1))
+
+        return op.stacked(rows * regions, pooled, y.shape)
 
 
 def _cells(first: Node, last: Node) -> Node:

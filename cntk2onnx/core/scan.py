@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from cntk2onnx.core.emit import Emitted, Emitter, Pick
 from cntk2onnx.core.loop import EveryStep, FinalState, Loop, Recur
-from cntk2onnx.core.node import BOOL, Node, Primitive, Type, as_nodes, redirect, topological
+from cntk2onnx.core.node import BOOL, Node, Primitive, Type, as_nodes, depths_of, redirect, topological
 from cntk2onnx.core.plans import Plan, run_loops
 from cntk2onnx.core.steps import ScanStepper
 from cntk2onnx.core.tokens import MAX_TABLE_CELLS, tabulate
@@ -22,9 +22,8 @@ def schedule_loops(roots: Sequence[Node], *, fuse: bool = True) -> list[Node]:
     Loops that lie equally many loops deep are independent. Over the same sequences, they share their index maps.
     """
     readers: defaultdict[Node, list[Node]] = defaultdict(list)
-    depths: dict[Node, int] = {}
-    for node in topological(roots):
-        depths[node] = max(map(depths.__getitem__, node.inputs), default=0) + isinstance(node.primitive, Recur)
+    depths = depths_of(topological(roots), lambda node: isinstance(node.primitive, Recur))
+    for node in depths:
         if isinstance(node.primitive, EveryStep | FinalState):
             readers[node.inputs[0]].append(node)
     groups: defaultdict[tuple[Node, int], list[Node]] = defaultdict(list)

@@ -155,11 +155,11 @@ class SumFrames(Primitive):
         if isinstance(width, int) and width < _WIDE_FRAME:
             return scatter_add(packed, owners(lengths, packed.shape[0]), lengths.shape[0])
         op.name(firsts := starts(lengths))
-        body = op.subgraph()
-        sequence, going = body.tensor_argument(INT64, ()), body.tensor_argument(BOOL, ())
-        own = narrow(packed, 0, take(firsts, sequence), take(lengths, sequence))
-        sums = op.Loop(as_node(y.shape[0]), None, body=body.finish([going, reduce_sum(own, 0)]))
-        return op.Reshape(sums, op.vector(y.shape), allowzero=1)
+
+        def total(sequence: Node) -> Node:
+            return reduce_sum(narrow(packed, 0, take(firsts, sequence), take(lengths, sequence)), 0)
+
+        return op.stacked(y.shape[0], total, y.shape)
 
 
 sum_frames = SumFrames()

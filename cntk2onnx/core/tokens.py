@@ -5,7 +5,6 @@ The file holds the expressions, not the tables: ONNX Runtime folds them when it 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +13,18 @@ from cntk2onnx.core.index import take
 from cntk2onnx.core.lookup import Lookup
 from cntk2onnx.core.math import Elementwise, add, equal, logical_and
 from cntk2onnx.core.move import Concat, Reshape, Slice, is_full_of, narrow, reshape
-from cntk2onnx.core.node import Constant, Node, Parameter, Primitive, Type, apply, as_node, constant, topological
+from cntk2onnx.core.node import (
+    Constant,
+    Node,
+    Parameter,
+    Primitive,
+    Type,
+    apply,
+    as_node,
+    constant,
+    known_size,
+    topological,
+)
 from cntk2onnx.core.reduce import all_true, matmul
 from cntk2onnx.core.steps import Block, ScanStepper
 
@@ -39,7 +49,7 @@ class TableStepper:
         self.saved = saved
         """The multiply-adds that it spares each frame."""
         made = [x for x in topological(tables.values()) if x.inputs and not isinstance(x.primitive, _Unfolded)]
-        self.cells = sum(map(_cells, made))
+        self.cells = sum(known_size(x.shape) for x in made)
         """In the tables and in all that is folded on the way to them."""
         ones = constant(True) if is_full_of(values, 1) else all_true(equal(values, 1))
         self.applies = logical_and(equal(as_node(values.shape[1]), 1), ones)
@@ -58,14 +68,10 @@ def tabulate(scan: ScanStepper) -> TableStepper | None:
     """Makes tables of what the Scan reads that depends on nothing but one input's token and stored weights."""
     reader = _Reader()
     tables = {x: table for x in scan.scanned if (table := reader.read(x, _DEPTH)) and table is not x}
-    saved = sum(_cells(node.inputs[1]) for node in topological(tables.values()) if node.primitive == matmul)
+    saved = sum(known_size(node.inputs[1].shape) for node in topological(tables.values()) if node.primitive == matmul)
     if reader.tokens is None or saved < _WORTH_A_TABLE:
         return None
     return TableStepper(scan, {x: _in_one_op(table) for x, table in tables.items()}, *reader.tokens, saved)
-
-
-def _cells(x: Node) -> int:
-    return math.prod(n for n in x.shape if isinstance(n, int))
 
 
 @dataclass(frozen=True)

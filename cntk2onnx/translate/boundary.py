@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from cntk2onnx import core
 from cntk2onnx.core import Dim, DType, Node, Shape
-from cntk2onnx.core.node import Array, Parameter, topological
+from cntk2onnx.core.node import Array, Parameter, known_size, topological
 from cntk2onnx.errors import GraphError
 from cntk2onnx.semantics.layout import Layout, SequenceLayout
 from cntk2onnx.semantics.operand import Operand
@@ -117,7 +116,7 @@ class Boundary:
         stored, computed = [0], [0]
         for node in topological(self.roots()):
             is_stored = node.array is not None or isinstance(node.primitive, Parameter)
-            (stored if is_stored else computed).append(math.prod(n for n in node.shape if isinstance(n, int)))
+            (stored if is_stored else computed).append(known_size(node.shape))
         defaults = [source.default.size for source in self.sources if source.default is not None]
         return max(stored + defaults), max(computed)
 

@@ -70,10 +70,8 @@ def measure(cntk: str, model: Path, size: int, folder: Path, gradients: bool) ->
     if gradients:
         session = open_session(loss, gradients="all")
         feed |= {entry.name: 1.0 for entry in session.signature.inputs if entry.role == "output_gradient"}
-        results, entries = (
-            session.run(feed),
-            [e for e in session.signature.outputs if e.role == "gradient" and e.id in theirs],
-        )
+        entries = [entry for entry in session.signature.outputs if entry.role == "gradient" and entry.id in theirs]
+        results = session.run(feed)
         answer, expected = flat(results[e.name] for e in entries), flat(theirs[e.id] for e in entries)
     else:
         answer, expected = flat(session.run(feed)[output.name]), theirs["answer"]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from cntk2onnx.core.convolution import Convolve, ConvolveTransposed
 from cntk2onnx.core.move import reshape
-from cntk2onnx.core.node import Node, Primitive, Shape, redirect, topological
+from cntk2onnx.core.node import Node, Primitive, Shape, depths_of, redirect, topological
 from cntk2onnx.core.winograd import Tiling
 
 
@@ -18,6 +18,8 @@ def tile_gradients(roots: Sequence[Node]) -> list[Node]:
     """An input's gradient follows only where that of the kernels has paid for the transform that they share."""
     order = topological(roots)
     tilings = {node: tiling for node in order if (tiling := Tiling.of(node))}
+    if not tilings:
+        return list(roots)
     replaced: dict[Node, Node] = {}
     layers: dict[tuple[Primitive, Node, Shape], Node] = {}
     for node, tiling in tilings.items():
@@ -26,9 +28,7 @@ def tile_gradients(roots: Sequence[Node]) -> list[Node]:
         layers[Convolve(tiling.windows, 1), x, g.shape[1:]] = node
         layers[ConvolveTransposed(tiling.windows, 1), g, x.shape[1:]] = node
 
-    depths: dict[Node, int] = {}
-    for node in order if tilings else ():
-        depths[node] = 1 + max(map(depths.__getitem__, node.inputs), default=0)
+    depths = depths_of(order)
     for node in (node for node in order if isinstance(node.primitive, Convolve | ConvolveTransposed)):
         layer = layers.get((node.primitive, node.inputs[0], node.shape[1:]))
         if layer is None or depths[node] < max(depths[x] for x in layer.inputs):
