@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from cntk2onnx.errors import FormatError as FormatError
     from cntk2onnx.errors import GraphError as GraphError
     from cntk2onnx.errors import UnsupportedError as UnsupportedError
+    from cntk2onnx.execution.session import Session as Session
     from cntk2onnx.learners import *  # noqa: F403
-    from cntk2onnx.session import Session as Session
     from cntk2onnx.train import *  # noqa: F403
     from cntk2onnx.user import *  # noqa: F403
     from cntk2onnx_runtime import PackedValue as PackedValue

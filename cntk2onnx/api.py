@@ -10,20 +10,20 @@ from typing import Any, Literal
 
 import onnx
 
-from cntk2onnx import onnx_file
+from cntk2onnx.backend import onnx_file
 from cntk2onnx.building import running, variables
-from cntk2onnx.building.evaluation import prepare
 from cntk2onnx.collector import paused_collection
-from cntk2onnx.core.foreign import python_calls
+from cntk2onnx.core.primitives.foreign import python_calls
 from cntk2onnx.errors import Error, UnsupportedError
+from cntk2onnx.execution.program import prepare
+from cntk2onnx.export.options import ALL_PARAMETERS, Options
+from cntk2onnx.export.options import Selector as PlainSelector
+from cntk2onnx.export.pipeline import complete, emit, interface_of
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.edit import combine
 from cntk2onnx.graph.model import Function
-from cntk2onnx.semantics.user import ways_out
-from cntk2onnx.translate.export import complete, emit, interface_of
-from cntk2onnx.translate.options import ALL_PARAMETERS, Options
-from cntk2onnx.translate.options import Selector as PlainSelector
-from cntk2onnx.translate.translation import Translation
+from cntk2onnx.lowering.ops.user import ways_out
+from cntk2onnx.lowering.translation import Translation
 
 Graph = running.Runnable | variables.Variable
 Model = str | os.PathLike[str] | Function | Graph

@@ -4,7 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
-from cntk2onnx.semantics.registry import Op, all_ops
+from cntk2onnx.lowering.ops.registry import Op, all_ops
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 MARKER = "<!-- conformance/make_ops_table.py writes the rest of this page. -->\n"

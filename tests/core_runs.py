@@ -5,10 +5,10 @@ import onnx
 import onnxruntime
 
 from cntk2onnx import core
+from cntk2onnx.backend.loops.schedule import schedule_loops
+from cntk2onnx.backend.serialize import to_onnx
 from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.node import Port
-from cntk2onnx.core.scan import schedule_loops
-from cntk2onnx.core.serialize import to_onnx
 
 
 def compile_graph(leaves, outputs, fuse=True):

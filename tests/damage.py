@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind
-from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
-from cntk2onnx.semantics.registry import all_ops
+from cntk2onnx.lowering.ops.registry import all_ops
 
 SIZES = (0, 1, 2, 3, 7, 1000, 10**6, 2**28, 2**31 - 1)
 INTEGERS = (*SIZES, -1, -2, -3, -(2**31), 2**40, 2**63 - 1, 2**64 - 1)

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
 from cntk2onnx.graph.model import Block, Function, Kind, Variable
-from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
 
 SEQUENCE = (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS)
 _ids = itertools.count()

@@ -8,7 +8,7 @@ import pytest
 import cntk2onnx
 import make_ops_table
 from cntk2onnx.cli import main
-from cntk2onnx.formats.v2_schema import OP_NAMES
+from cntk2onnx.formats.v2.schema import OP_NAMES
 from cntk2onnx_runtime.signature import Entry, Signature
 from tests.doc_examples import BLOCK, DOCS, ROOT, run_examples, run_shell
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from cntk2onnx.errors import GraphError
-from cntk2onnx.semantics import axis as plain
-from cntk2onnx.semantics.axis import AxisKind
+from cntk2onnx.graph import axis as plain
+from cntk2onnx.graph.axis import AxisKind
 
 _numbers = itertools.count(1)
 _dynamic_names = {plain.BATCH_AXIS.name, plain.DEFAULT_SEQUENCE_AXIS.name}

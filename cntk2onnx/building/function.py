@@ -12,19 +12,19 @@ from typing import Any
 import cntk2onnx
 from cntk2onnx.building import search
 from cntk2onnx.building.axis import Axis
-from cntk2onnx.building.evaluation import prepare
 from cntk2onnx.building.operators import Operators
 from cntk2onnx.building.running import Runnable, variable_of, variables_of
 from cntk2onnx.building.variables import Constant, Parameter, Variable, input_variable, placeholder
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
+from cntk2onnx.execution.program import prepare
 from cntk2onnx.formats.load import read_model
-from cntk2onnx.formats.v2_schema import RANDOM_OPS
-from cntk2onnx.formats.v2_writer import write_model
+from cntk2onnx.formats.v2.schema import RANDOM_OPS
+from cntk2onnx.formats.v2.writer import write_model
 from cntk2onnx.graph import edit, model
+from cntk2onnx.graph.axis import Axis as PlainAxis
 from cntk2onnx.graph.edit import CloneMethod
-from cntk2onnx.semantics.axis import Axis as PlainAxis
-from cntk2onnx.semantics.user import deserializers
-from cntk2onnx.translate.infer import forget_types, infer_types, is_bound, note_edit
+from cntk2onnx.lowering.infer import forget_types, infer_types, is_bound, note_edit
+from cntk2onnx.lowering.ops.user import deserializers
 
 
 class ModelFormat(enum.Enum):

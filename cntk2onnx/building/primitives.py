@@ -14,10 +14,10 @@ from cntk2onnx.building.operators import Operators
 from cntk2onnx.building.running import variable_of
 from cntk2onnx.building.variables import Constant, Variable, as_array
 from cntk2onnx.errors import Error, GraphError
-from cntk2onnx.formats.v2_schema import SECOND_OUTPUT_SUFFIXES
+from cntk2onnx.formats.v2.schema import SECOND_OUTPUT_SUFFIXES
 from cntk2onnx.graph import edit, model
 from cntk2onnx.graph.model import Kind
-from cntk2onnx.translate.infer import forget_types, infer_types, is_bound
+from cntk2onnx.lowering.infer import forget_types, infer_types, is_bound
 
 Tensor: TypeAlias = Operators | ArrayLike
 """A variable, a function with one output, or numbers, which become a constant."""

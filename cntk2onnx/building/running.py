@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cntk2onnx.building import search
-from cntk2onnx.building.evaluation import Program, Request, Snapshot
 from cntk2onnx.building.value import Value
 from cntk2onnx.building.variables import Stored, Variable
 from cntk2onnx.errors import GraphError
+from cntk2onnx.execution.program import Program, Request, Snapshot
 from cntk2onnx.graph import model
 from cntk2onnx.graph.edit import STORED, label
 from cntk2onnx_runtime import PackedValue

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from cntk2onnx.graph.edit import STORED
 from cntk2onnx.graph.model import Function, Variable
-from cntk2onnx.translate.infer import infer_types
+from cntk2onnx.lowering.infer import infer_types
 
 _SWAPPED_IN_PYTHON = ("Times", "TransposeTimes")
 

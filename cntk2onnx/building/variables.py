@@ -13,11 +13,11 @@ import cntk2onnx
 from cntk2onnx.building.axis import Axis, plain_dynamic_axes
 from cntk2onnx.building.operators import Operators
 from cntk2onnx.errors import GraphError
-from cntk2onnx.formats.v2_schema import UNKNOWN_SHAPE
+from cntk2onnx.formats.v2.schema import UNKNOWN_SHAPE
 from cntk2onnx.graph import model
 from cntk2onnx.graph.edit import label, new_leaf
 from cntk2onnx.graph.model import FREE, INFERRED, Kind
-from cntk2onnx.translate.infer import infer_types, note_edit
+from cntk2onnx.lowering.infer import infer_types, note_edit
 
 if TYPE_CHECKING:
     from cntk2onnx.building.function import Function

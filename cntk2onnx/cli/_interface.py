@@ -10,7 +10,7 @@ from cntk2onnx.cli._terminal import printable, table
 if TYPE_CHECKING:
     import onnx
 
-    from cntk2onnx.translate.roles import Roles
+    from cntk2onnx.export.roles import Roles
 
 
 def describe_interface(model: onnx.ModelProto) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def describe_interface(model: onnx.ModelProto) -> dict[str, Any]:
 
 
 def _tensor(value: onnx.ValueInfoProto) -> dict[str, Any]:
-    from cntk2onnx.onnx_file import dtype_name
+    from cntk2onnx.backend.onnx_file import dtype_name
 
     declared = value.type.tensor_type
     return {

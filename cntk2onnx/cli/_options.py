@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cntk2onnx.errors import Error
 
 if TYPE_CHECKING:
-    from cntk2onnx.translate.options import Options
+    from cntk2onnx.export.options import Options
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def export_options(arguments: argparse.Namespace) -> Options:
-    from cntk2onnx.translate.options import ALL_PARAMETERS, Options
+    from cntk2onnx.export.options import ALL_PARAMETERS, Options
 
     return Options(
         outputs=arguments.outputs,

@@ -44,9 +44,9 @@ def referenced_nodes(
     root: Function, streams: Sequence[str], aliases: Mapping[str, str], expected: Sequence[str]
 ) -> ReferencedNodes:
     """Names become ids here, because the exported file renames whatever is named twice."""
+    from cntk2onnx.export.roles import find_roles
     from cntk2onnx.graph.index import GraphIndex
-    from cntk2onnx.translate.roles import find_roles
-    from cntk2onnx.translate.steps import Steps, components
+    from cntk2onnx.lowering.steps import Steps, components
     from cntk2onnx_conformance.comparison import Row
 
     index = GraphIndex(root)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from cntk2onnx.cli._options import positive
 
 if TYPE_CHECKING:
+    from cntk2onnx.export.options import Options
     from cntk2onnx.graph.model import Function
-    from cntk2onnx.translate.options import Options
     from cntk2onnx_runtime import Session
 
 
@@ -24,8 +24,8 @@ def add_threads_flag(parser: argparse.ArgumentParser) -> None:
 def converted_session(root: Function, options: Options, device: str, threads: int | None = None) -> Session:
     """A session on the very file that `convert` would write."""
     from cntk2onnx.api import export
-    from cntk2onnx.stages import load_through_file
-    from cntk2onnx.translate.translation import Translation
+    from cntk2onnx.execution.stages import load_through_file
+    from cntk2onnx.lowering.translation import Translation
     from cntk2onnx_runtime import Session
 
     return Session.from_backend(load_through_file(export(Translation(root, options)), device, threads), device)

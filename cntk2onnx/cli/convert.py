@@ -19,7 +19,7 @@ from cntk2onnx.cli._terminal import printable, tell
 if TYPE_CHECKING:
     import onnx
 
-    from cntk2onnx.translate.translation import Translation
+    from cntk2onnx.lowering.translation import Translation
 
 CHECK_FAILED = 1
 _MAX_CHECKED_ELEMENTS = 2**25
@@ -43,9 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from cntk2onnx.api import check_quantization, export, refuse_to_overwrite
+    from cntk2onnx.backend.onnx_file import write_onnx
     from cntk2onnx.formats.load import read_model
-    from cntk2onnx.onnx_file import write_onnx
-    from cntk2onnx.translate.translation import Translation
+    from cntk2onnx.lowering.translation import Translation
 
     options = export_options(arguments)
     streams = stream_aliases(arguments)
@@ -81,7 +81,7 @@ def _check(model: onnx.ModelProto, path: Path, translation: Translation) -> str:
     """Runs before anything is written to `path`, so that a bad result never replaces a good one."""
     import tempfile
 
-    from cntk2onnx.onnx_file import is_large, write_onnx
+    from cntk2onnx.backend.onnx_file import is_large, write_onnx
     from cntk2onnx_conformance.selfcheck import check
     from cntk2onnx_runtime.backend import import_onnxruntime
     from cntk2onnx_runtime.errors import SetupError

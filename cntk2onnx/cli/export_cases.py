@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from cntk2onnx import convert
-    from cntk2onnx.onnx_test_data import write_test
+    from cntk2onnx.backend.onnx_test_data import write_test
     from cntk2onnx_conformance.cases import Case, find_cases
     from cntk2onnx_conformance.tensor_sets import tensor_sets, tolerances
     from cntk2onnx_runtime.signature import Signature

@@ -37,8 +37,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _onnx_report(arguments: argparse.Namespace) -> Report:
-    from cntk2onnx.onnx_file import read_onnx
-    from cntk2onnx.translate.options import Options
+    from cntk2onnx.backend.onnx_file import read_onnx
+    from cntk2onnx.export.options import Options
 
     if export_options(arguments) != Options():
         raise Error(f"{arguments.model} is exported already, so the options of convert do not apply")
@@ -46,7 +46,7 @@ def _onnx_report(arguments: argparse.Namespace) -> Report:
 
 
 def _describe_onnx(model: onnx.ModelProto) -> Report:
-    from cntk2onnx.cuda_kernels import nodes_without_kernel
+    from cntk2onnx.backend.cuda_kernels import nodes_without_kernel
 
     lacking = sorted(nodes_without_kernel(model).items())
     return describe_interface(model) | {
@@ -57,9 +57,9 @@ def _describe_onnx(model: onnx.ModelProto) -> Report:
 
 def _cntk_report(arguments: argparse.Namespace) -> Report:
     from cntk2onnx.api import export
+    from cntk2onnx.export.summary import summarize
     from cntk2onnx.formats.load import read_model
-    from cntk2onnx.translate.summary import summarize
-    from cntk2onnx.translate.translation import Translation
+    from cntk2onnx.lowering.translation import Translation
 
     root, options = read_model(arguments.model), export_options(arguments)
     report = summarize(root, options.shapes) | {"onnx": None, "dropped": None, "error": None}

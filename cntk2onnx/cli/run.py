@@ -121,8 +121,8 @@ def _plan(arguments: argparse.Namespace, data: DataFile, aliases: Mapping[str, s
         session = Session(arguments.model, arguments.device, arguments.threads)
         return _Plan(session, _select(given_by_caller(session.signature.outputs), arguments.outputs), [])
 
-    from cntk2onnx.translate.options import Options
-    from cntk2onnx.translate.roles import find_roles
+    from cntk2onnx.export.options import Options
+    from cntk2onnx.export.roles import find_roles
 
     root = read_model(arguments.model)
     roles = find_roles(root)

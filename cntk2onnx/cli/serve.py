@@ -61,8 +61,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _load(arguments: argparse.Namespace) -> Session:
+    from cntk2onnx.export.options import Options
     from cntk2onnx.formats.load import is_onnx, read_model
-    from cntk2onnx.translate.options import Options
     from cntk2onnx_runtime import Session
 
     options = export_options(arguments)

@@ -116,7 +116,7 @@ def _split(paths: Sequence[Path]) -> tuple[Path, Sequence[Path]]:
 def _converted(
     arguments: argparse.Namespace, root: Function, outputs: Sequence[str], gradients: Sequence[str] = ()
 ) -> Session:
-    from cntk2onnx.translate.options import Options
+    from cntk2onnx.export.options import Options
 
     options = Options(outputs or None, gradients=gradients, sequences=arguments.sequences)
     return converted_session(root, options, arguments.device)

@@ -5,7 +5,28 @@ These are the names that ops are written in.
 
 # ruff: noqa: F401
 
-from cntk2onnx.core.index import (
+from cntk2onnx.core.loop import Loop, carry
+from cntk2onnx.core.node import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    MAX_RANK,
+    Dim,
+    DType,
+    Node,
+    Shape,
+    as_dim,
+    as_node,
+    constant,
+    describe,
+    leaf,
+    may_equal,
+    size,
+    symbol,
+)
+from cntk2onnx.core.primitives.index import (
     argmax,
     argmin,
     flip,
@@ -17,8 +38,7 @@ from cntk2onnx.core.index import (
     take_along,
     top_indices,
 )
-from cntk2onnx.core.loop import Loop, carry
-from cntk2onnx.core.math import (
+from cntk2onnx.core.primitives.math import (
     absolute,
     add,
     broadcast_shapes,
@@ -61,7 +81,7 @@ from cntk2onnx.core.math import (
     total,
     where,
 )
-from cntk2onnx.core.move import (
+from cntk2onnx.core.primitives.move import (
     arange,
     broadcast,
     concat,
@@ -78,27 +98,7 @@ from cntk2onnx.core.move import (
     transpose,
     unsqueeze,
 )
-from cntk2onnx.core.node import (
-    BOOL,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    INT64,
-    MAX_RANK,
-    Dim,
-    DType,
-    Node,
-    Shape,
-    as_dim,
-    as_node,
-    constant,
-    describe,
-    leaf,
-    may_equal,
-    size,
-    symbol,
-)
-from cntk2onnx.core.reduce import (
+from cntk2onnx.core.primitives.reduce import (
     all_true,
     cumulative_sum,
     log_softmax,
@@ -113,5 +113,16 @@ from cntk2onnx.core.reduce import (
     sum_all,
     swap_last,
 )
-from cntk2onnx.core.sequences import Edge, frame_count, longest, mask, owners, pack, spread, starts, sum_frames, unpack
-from cntk2onnx.core.trigonometry import acos, asin, asinh, atan, atanh, cos, cosh, sin, sinh, tan
+from cntk2onnx.core.primitives.sequences import (
+    Edge,
+    frame_count,
+    longest,
+    mask,
+    owners,
+    pack,
+    spread,
+    starts,
+    sum_frames,
+    unpack,
+)
+from cntk2onnx.core.primitives.trigonometry import acos, asin, asinh, atan, atanh, cos, cosh, sin, sinh, tan

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
-from cntk2onnx.core.foreign import Foreign, Result
 from cntk2onnx.core.loop import EveryStep, Loop, Recur, carry
-from cntk2onnx.core.math import Elementwise, total
-from cntk2onnx.core.move import Broadcast, Pad, concat, full
 from cntk2onnx.core.node import Carry, Node, as_shape, constant, loop_body, topological
-from cntk2onnx.core.reduce import sum_to
-from cntk2onnx.core.sequences import Edge
+from cntk2onnx.core.primitives.foreign import Foreign, Result
+from cntk2onnx.core.primitives.math import Elementwise, total
+from cntk2onnx.core.primitives.move import Broadcast, Pad, concat, full
+from cntk2onnx.core.primitives.reduce import sum_to
+from cntk2onnx.core.primitives.sequences import Edge
 
 Pending = defaultdict[Node, list[Node]]
 """The terms of each node's gradient that have arrived so far."""

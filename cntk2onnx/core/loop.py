@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from cntk2onnx.core.move import broadcast
 from cntk2onnx.core.node import Carry, Dim, DType, Node, Primitive, Type, as_nodes, loop_body, rebuild
+from cntk2onnx.core.primitives.move import broadcast
 from cntk2onnx.errors import GraphError
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from cntk2onnx.collector import paused_collection
 from cntk2onnx.errors import FormatError
-from cntk2onnx.formats import legacy, v2
-from cntk2onnx.formats.dictionary import read_dictionary
-from cntk2onnx.formats.dictionary_schema import LARGE_MAGIC
+from cntk2onnx.formats.legacy import reader as legacy
+from cntk2onnx.formats.v2 import reader as v2
+from cntk2onnx.formats.v2.dictionary import read_dictionary
+from cntk2onnx.formats.v2.dictionary_schema import LARGE_MAGIC
 from cntk2onnx.graph.model import Function
 
 _HEAD_BYTES = 4096

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cntk2onnx.semantics.axis import INFERRED as INFERRED
-from cntk2onnx.semantics.axis import Axis
+from cntk2onnx.graph.axis import INFERRED as INFERRED
+from cntk2onnx.graph.axis import Axis
 
 FREE = -3
 """A dimension that the fed value decides."""

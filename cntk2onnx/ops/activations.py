@@ -6,11 +6,11 @@ from cntk2onnx.building.axis import AxisLike, plain_axis
 from cntk2onnx.building.function import Function
 from cntk2onnx.building.primitives import Tensor, block, operands, primitive
 from cntk2onnx.building.variables import Variable
-from cntk2onnx.formats.dictionary_schema import Single
+from cntk2onnx.formats.v2.dictionary_schema import Single
+from cntk2onnx.graph.axis import Axis, AxisKind
 from cntk2onnx.ops import elementwise
 from cntk2onnx.ops.elementwise import element_select, exp, greater, less, log, log_add_exp, unary
 from cntk2onnx.ops.reductions import reduce_axis
-from cntk2onnx.semantics.axis import Axis, AxisKind
 
 __all__ = [
     "elu", "hard_sigmoid", "hardmax", "leaky_relu", "log_softmax", "param_relu", "relu", "selu", "sigmoid", "softmax",

@@ -12,8 +12,8 @@ from cntk2onnx.building.function import Function
 from cntk2onnx.building.primitives import Tensor, alike, binary, block, on_same_axes, operands, primitive
 from cntk2onnx.building.variables import as_dtype
 from cntk2onnx.errors import GraphError
+from cntk2onnx.lowering.ops.registry import all_ops
 from cntk2onnx.ops.structure import unfolded
-from cntk2onnx.semantics.registry import all_ops
 
 __all__ = [
     "abs", "acos", "asin", "asinh", "atan", "atanh", "cast", "ceil", "clip", "cos", "cosh", "element_and",

@@ -10,7 +10,7 @@ from cntk2onnx.building.function import Function
 from cntk2onnx.building.primitives import Tensor, alike, block, primitive, random_state
 from cntk2onnx.building.variables import Constant, Variable
 from cntk2onnx.errors import GraphError
-from cntk2onnx.formats.dictionary_schema import Single
+from cntk2onnx.formats.v2.dictionary_schema import Single
 from cntk2onnx.ops.elementwise import exp, log, sqrt, square
 from cntk2onnx.ops.reductions import reduce_mean
 from cntk2onnx.ops.shapes import reshape

@@ -10,8 +10,8 @@ from cntk2onnx.building.function import Function
 from cntk2onnx.building.primitives import Tensor, block, primitive
 from cntk2onnx.building.variables import Variable
 from cntk2onnx.errors import GraphError
+from cntk2onnx.graph.axis import Axis, AxisKind
 from cntk2onnx.ops import elementwise
-from cntk2onnx.semantics.axis import Axis, AxisKind
 
 __all__ = [
     "argmax", "argmin", "reduce_l1", "reduce_l2", "reduce_log_sum_exp", "reduce_max", "reduce_mean", "reduce_min",

@@ -10,9 +10,9 @@ from cntk2onnx.building.function import Function
 from cntk2onnx.building.primitives import Tensor, block, known_shape, on_same_axes, operands, primitive
 from cntk2onnx.building.variables import ShapeLike, Variable, as_ints, as_shape
 from cntk2onnx.errors import GraphError
+from cntk2onnx.graph.axis import Axis, AxisKind
 from cntk2onnx.graph.model import INFERRED
 from cntk2onnx.ops.structure import combine
-from cntk2onnx.semantics.axis import Axis, AxisKind
 
 __all__ = [
     "CONSTANT_PAD", "REFLECT_PAD", "SYMMETRIC_PAD", "depth_to_space", "expand_dims", "flatten", "gather", "one_hot",

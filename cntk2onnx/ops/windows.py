@@ -9,10 +9,10 @@ from cntk2onnx.building.function import Function
 from cntk2onnx.building.primitives import Tensor, alike, block, known_shape, operands, primitive
 from cntk2onnx.building.variables import ShapeLike, Variable, as_ints
 from cntk2onnx.errors import GraphError
+from cntk2onnx.graph.axis import INFERRED, Axis
+from cntk2onnx.lowering.ops.geometry import per_axis
 from cntk2onnx.ops.shapes import swapaxes
 from cntk2onnx.ops.structure import stop_gradient, to_sequence
-from cntk2onnx.semantics.axis import INFERRED, Axis
-from cntk2onnx.semantics.geometry import per_axis
 
 __all__ = [
     "AVG_POOLING", "MAX_POOLING", "MAX_UNPOOLING", "convolution", "convolution_transpose", "crop_automatic",

@@ -10,18 +10,19 @@ from typing import Any, Literal
 
 import onnx
 
-from cntk2onnx import api, onnx_file
-from cntk2onnx.building.evaluation import Program, Request, prepare
+from cntk2onnx import api
+from cntk2onnx.backend import onnx_file
 from cntk2onnx.building.function import Function
 from cntk2onnx.building.running import results_of, variable_of, variables_of
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
+from cntk2onnx.execution.program import Program, Request, prepare
+from cntk2onnx.execution.training_step import SWEEP_END, Step, Test
+from cntk2onnx.export.options import Options
 from cntk2onnx.graph.edit import combine, label
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Variable
 from cntk2onnx.learners.learner import Learner
 from cntk2onnx.train.checkpoint import Checkpointer
-from cntk2onnx.train.step import SWEEP_END, Step, Test
-from cntk2onnx.translate.options import Options
 
 
 class Trainer:

@@ -15,14 +15,14 @@ from cntk2onnx.building.running import Results
 from cntk2onnx.building.variables import ShapeLike, Variable, as_dtype, placeholder
 from cntk2onnx.device import cpu
 from cntk2onnx.errors import GraphError, UnsupportedError
-from cntk2onnx.formats.v2_schema import output_uid
+from cntk2onnx.formats.v2.schema import output_uid
 from cntk2onnx.graph import edit, model
-from cntk2onnx.semantics.context import Call
-from cntk2onnx.semantics.layout import SequenceLayout
-from cntk2onnx.semantics.operand import Level, Operand
-from cntk2onnx.semantics.user import CODE, USER_FUNCTION
-from cntk2onnx.translate.infer import infer_types
-from cntk2onnx.translate.translation import type_of
+from cntk2onnx.lowering.infer import infer_types
+from cntk2onnx.lowering.ops.context import Call
+from cntk2onnx.lowering.ops.layout import SequenceLayout
+from cntk2onnx.lowering.ops.operand import Level, Operand
+from cntk2onnx.lowering.ops.user import CODE, USER_FUNCTION
+from cntk2onnx.lowering.translation import type_of
 from cntk2onnx.user.inlining import inline
 from cntk2onnx.user.python_call import Declaration, call_python
 

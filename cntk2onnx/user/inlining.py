@@ -9,15 +9,15 @@ from cntk2onnx import core
 from cntk2onnx.building.running import variables_of
 from cntk2onnx.building.variables import Variable
 from cntk2onnx.errors import GraphError
-from cntk2onnx.formats.v2_schema import RANDOM_OPS
+from cntk2onnx.formats.v2.schema import RANDOM_OPS
 from cntk2onnx.graph import edit, model
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.semantics.context import Call
-from cntk2onnx.semantics.operand import Operand
-from cntk2onnx.translate.idioms import shortcut
-from cntk2onnx.translate.steps import Steps
-from cntk2onnx.translate.translation import type_of
-from cntk2onnx.translate.walk import Walk
+from cntk2onnx.lowering.idioms import shortcut
+from cntk2onnx.lowering.ops.context import Call
+from cntk2onnx.lowering.ops.operand import Operand
+from cntk2onnx.lowering.steps import Steps
+from cntk2onnx.lowering.translation import type_of
+from cntk2onnx.lowering.walk import Walk
 
 
 def inline(build: Callable[[list[Variable]], Any], call: Call, operands: Sequence[Operand]) -> list[Operand]:

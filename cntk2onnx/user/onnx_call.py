@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from cntk2onnx import core
 from cntk2onnx.core import Node
-from cntk2onnx.core.foreign import no_gradient
-from cntk2onnx.core.scripts import Script, checked_result
+from cntk2onnx.core.primitives.foreign import no_gradient
+from cntk2onnx.core.primitives.scripts import Script, checked_result
 from cntk2onnx.errors import GraphError, UnsupportedError
-from cntk2onnx.semantics.context import Call
-from cntk2onnx.semantics.operand import Operand, full_rows
-from cntk2onnx.semantics.user import state_of
+from cntk2onnx.lowering.ops.context import Call
+from cntk2onnx.lowering.ops.operand import Operand, full_rows
+from cntk2onnx.lowering.ops.user import state_of
 
 
 @dataclass(frozen=True)

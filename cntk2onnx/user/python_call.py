@@ -10,12 +10,12 @@ import numpy as np
 
 from cntk2onnx import core
 from cntk2onnx.core import DType, Node
-from cntk2onnx.core.foreign import PythonCall, no_gradient, result
 from cntk2onnx.core.node import Array, computed_as
+from cntk2onnx.core.primitives.foreign import PythonCall, no_gradient, result
 from cntk2onnx.errors import GraphError
-from cntk2onnx.semantics.context import Call
-from cntk2onnx.semantics.layout import Layout, SequenceLayout
-from cntk2onnx.semantics.operand import Level, Operand, level_of
+from cntk2onnx.lowering.ops.context import Call
+from cntk2onnx.lowering.ops.layout import Layout, SequenceLayout
+from cntk2onnx.lowering.ops.operand import Level, Operand, level_of
 from cntk2onnx_runtime.values import to_array
 
 _PARTS = 3

@@ -9,14 +9,14 @@ import onnx
 
 from cntk2onnx.building.function import Function
 from cntk2onnx.building.variables import Variable
-from cntk2onnx.core.scripts import Script
+from cntk2onnx.core.primitives.scripts import Script
 from cntk2onnx.errors import Error
 from cntk2onnx.graph import model
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.semantics import user
-from cntk2onnx.semantics.context import Call
-from cntk2onnx.semantics.operand import Operand
-from cntk2onnx.translate.infer import forget_types, infer_types, note_edit
+from cntk2onnx.lowering.infer import forget_types, infer_types, note_edit
+from cntk2onnx.lowering.ops import user
+from cntk2onnx.lowering.ops.context import Call
+from cntk2onnx.lowering.ops.operand import Operand
 from cntk2onnx.user.function import UserFunction, attach, user_function
 from cntk2onnx.user.inlining import inline
 from cntk2onnx.user.onnx_call import OnnxEquivalent

@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cntk2onnx as C
-from cntk2onnx import onnx_file
-from cntk2onnx.building import evaluation
+from cntk2onnx.backend import onnx_file
+from cntk2onnx.execution import program as evaluation
 
 ONES = np.ones((1, 200), np.float32)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cntk2onnx.cli import main
-from cntk2onnx.formats.v2_writer import write_model
+from cntk2onnx.formats.v2.writer import write_model
 from tests.plain_graphs import SEQUENCE, combine, fed, node, stored, times
 
 

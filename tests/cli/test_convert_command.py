@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from cntk2onnx import Session, convert, onnx_file
-from cntk2onnx.formats.v2_writer import write_model
+from cntk2onnx import Session, convert
+from cntk2onnx.backend import onnx_file
+from cntk2onnx.formats.v2.writer import write_model
 from cntk2onnx.graph.model import FREE
 from cntk2onnx_conformance import selfcheck
 from tests.plain_graphs import fed, node, times

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from cntk2onnx import convert
-from cntk2onnx.cuda_kernels import nodes_without_kernel
+from cntk2onnx.backend.cuda_kernels import nodes_without_kernel
 from tests.plain_graphs import block, fed, node, times
 
 

@@ -6,7 +6,7 @@ import pytest
 import cntk2onnx
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.semantics.registry import all_ops
+from cntk2onnx.lowering.ops.registry import all_ops
 from cntk2onnx_conformance import selfcheck
 from cntk2onnx_conformance.cases import Case
 from cntk2onnx_conformance.comparison import Tolerance

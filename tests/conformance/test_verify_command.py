@@ -10,7 +10,7 @@ import pytest
 import cntk2onnx
 from cntk2onnx.cli import main
 from cntk2onnx.formats.load import read_model
-from cntk2onnx.formats.v2_writer import write_model
+from cntk2onnx.formats.v2.writer import write_model
 from cntk2onnx.graph.index import GraphIndex
 from tests.recorded import CASES, EXAMPLE
 

@@ -7,7 +7,7 @@ from scipy import special
 
 from cntk2onnx import core
 from cntk2onnx.core.grad import gradients
-from cntk2onnx.core.math import precise_sigmoid
+from cntk2onnx.core.primitives.math import precise_sigmoid
 from cntk2onnx.errors import GraphError
 from tests.core_runs import assert_gradients_match_differences, run
 

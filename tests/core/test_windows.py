@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cntk2onnx import core
-from cntk2onnx.core.convolution import convolve, convolve_transposed
 from cntk2onnx.core.grad import gradients
-from cntk2onnx.core.normalization import Standardize, scale_channels
-from cntk2onnx.core.pooling import average_pool, global_average, global_max, max_pool, unpool
-from cntk2onnx.core.regions import RegionMax
-from cntk2onnx.core.rules.convolution import convolve_rows_apart
-from cntk2onnx.core.windows import Window, counts
+from cntk2onnx.core.primitives.convolution import convolve, convolve_transposed
+from cntk2onnx.core.primitives.normalization import Standardize, scale_channels
+from cntk2onnx.core.primitives.pooling import average_pool, global_average, global_max, max_pool, unpool
+from cntk2onnx.core.primitives.regions import RegionMax
+from cntk2onnx.core.primitives.windows import Window, counts
+from cntk2onnx.passes.rules.convolution import convolve_rows_apart
 from tests.core_runs import assert_gradients_match_differences, run
 
 DTYPES = st.sampled_from([np.float32, np.float64])

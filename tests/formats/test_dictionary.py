@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from cntk2onnx.errors import FormatError, UnsupportedError
-from cntk2onnx.formats import dictionary_schema as schema
-from cntk2onnx.formats.dictionary import read_dictionary
-from cntk2onnx.formats.dictionary_schema import Single, Size
-from cntk2onnx.semantics.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.formats.v2 import dictionary_schema as schema
+from cntk2onnx.formats.v2.dictionary import read_dictionary
+from cntk2onnx.formats.v2.dictionary_schema import Single, Size
+from cntk2onnx.graph.axis import BATCH_AXIS, Axis, AxisKind
 from tests.formats.v2_files import save
 
 

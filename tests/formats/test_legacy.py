@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cntk2onnx.errors import FormatError
-from cntk2onnx.formats.legacy import NEWEST_VERSION, read
-from cntk2onnx.formats.legacy_mapping.builder import RULES
-from cntk2onnx.formats.legacy_payloads import READERS
+from cntk2onnx.formats.legacy.mapping.builder import RULES
+from cntk2onnx.formats.legacy.payloads import READERS
+from cntk2onnx.formats.legacy.reader import NEWEST_VERSION, read
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
 from cntk2onnx.graph.model import Kind, Tag
-from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
 from tests.formats.legacy_writer import Network, pack, shape, text
 
 VERSIONS = range(1, NEWEST_VERSION + 1)

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cntk2onnx.errors import FormatError
-from cntk2onnx.formats.dictionary_writer import write_dictionary
 from cntk2onnx.formats.load import is_onnx, read_model
+from cntk2onnx.formats.v2.dictionary_writer import write_dictionary
 from tests.formats.v2_files import recurrent_model
 
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from cntk2onnx.errors import FormatError
-from cntk2onnx.formats.dictionary_schema import Size
-from cntk2onnx.formats.v2 import build_graph
-from cntk2onnx.formats.v2_blocks import MAX_BLOCK_DEPTH, same_level
-from cntk2onnx.formats.v2_schema import BLOCK_INPUTS_KEY, BLOCK_PLACEHOLDERS_KEY
+from cntk2onnx.formats.v2.blocks import MAX_BLOCK_DEPTH, same_level
+from cntk2onnx.formats.v2.dictionary_schema import Size
+from cntk2onnx.formats.v2.reader import build_graph
+from cntk2onnx.formats.v2.schema import BLOCK_INPUTS_KEY, BLOCK_PLACEHOLDERS_KEY
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
 from cntk2onnx.graph.model import Kind
-from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
 from tests.formats import v2_files as files
 from tests.formats.v2_files import block, function, model, user_function, variable
 

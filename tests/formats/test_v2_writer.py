@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from cntk2onnx.errors import GraphError, UnsupportedError
-from cntk2onnx.formats.dictionary import read_dictionary
-from cntk2onnx.formats.dictionary_schema import Single, Size
 from cntk2onnx.formats.load import read_model
-from cntk2onnx.formats.v2 import build_graph
-from cntk2onnx.formats.v2_blocks import same_level
-from cntk2onnx.formats.v2_schema import BLOCK_PLACEHOLDERS_KEY
-from cntk2onnx.formats.v2_writer import write_model
+from cntk2onnx.formats.v2.blocks import same_level
+from cntk2onnx.formats.v2.dictionary import read_dictionary
+from cntk2onnx.formats.v2.dictionary_schema import Single, Size
+from cntk2onnx.formats.v2.reader import build_graph
+from cntk2onnx.formats.v2.schema import BLOCK_PLACEHOLDERS_KEY
+from cntk2onnx.formats.v2.writer import write_model
+from cntk2onnx.graph.axis import BATCH_AXIS
 from cntk2onnx.graph.model import Function, Kind, Variable
-from cntk2onnx.semantics.axis import BATCH_AXIS
 from tests.formats import v2_files as files
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cntk2onnx.formats.dictionary_schema import Size
-from cntk2onnx.formats.dictionary_writer import write_dictionary
-from cntk2onnx.formats.v2_schema import BLOCK_INPUTS_KEY, BLOCK_PLACEHOLDERS_KEY
-from cntk2onnx.semantics.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
+from cntk2onnx.formats.v2.dictionary_schema import Size
+from cntk2onnx.formats.v2.dictionary_writer import write_dictionary
+from cntk2onnx.formats.v2.schema import BLOCK_INPUTS_KEY, BLOCK_PLACEHOLDERS_KEY
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
 
 INPUT, PARAMETER, PLACEHOLDER = 0, 2, 4
 TANH, TRANSPOSE, DROPOUT, PLUS, TIMES, PAST_VALUE, BATCH_NORM, COMBINE, BLOCK = 2, 12, 15, 19, 31, 37, 40, 44, 57

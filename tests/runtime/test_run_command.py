@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cntk2onnx.cli import run
-from cntk2onnx.formats.v2_writer import write_model
+from cntk2onnx.formats.v2.writer import write_model
 from cntk2onnx.graph.model import Kind
 from tests.plain_graphs import SEQUENCE, combine, fed, node, stored
 from tests.runtime import models

@@ -1,6 +1,6 @@
 import pytest
 
-from cntk2onnx.semantics import user
+from cntk2onnx.lowering.ops import user
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from onnxscript import opset18 as op
 
 import cntk2onnx as C
 from cntk2onnx.cli import main
-from cntk2onnx.semantics import user
+from cntk2onnx.lowering.ops import user
 from cntk2onnx_runtime import Session
 from tests.doc_examples import run_examples
 from tests.user_functions import SEQUENCES, Custom, SumAndProduct, assert_sequences, square

@@ -1,0 +1,1 @@
+"""From a finished core graph to an ONNX file."""

@@ -1,0 +1,209 @@
+"""Primitives that move values by index, and those that find indices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from cntk2onnx.core.node import INT64, Array, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
+from cntk2onnx.core.primitives.move import arange, broadcast, full, pad, reshape, resized, unsqueeze
+from cntk2onnx.errors import GraphError
+
+if TYPE_CHECKING:
+    from cntk2onnx.core.emit import Emitted, Emitter
+
+_WIDE_ROW = 32
+"""Cells from which copying a row is cheaper than scattering it."""
+
+
+@dataclass(frozen=True)
+class Take(Primitive):
+    axis: int
+
+    def infer(self, x: Node, indices: Node) -> Type:
+        return x.dtype, resized(x.shape, self.axis, *indices.shape)
+
+    def fold(self, x: Array, indices: Array) -> ArrayLike:
+        if ((indices < 0) | (indices >= x.shape[self.axis])).any():
+            raise GraphError(f"an index lies outside the {x.shape[self.axis]} items that it selects from")
+        return np.take(x, indices, self.axis)
+
+    def grad(self, g: Node, y: Node, x: Node, indices: Node) -> Gradients:
+        return (scatter_add(g, indices, x.shape[self.axis], self.axis),)
+
+    def emit(self, op: Emitter, y: Node, x: Node, indices: Node) -> Emitted:
+        return op.Gather(x, indices, axis=self.axis)
+
+
+def take(x: Node, indices: Node, axis: int = 0) -> Node:
+    return Take(axis % x.rank)(x, indices)
+
+
+def flip(x: Node, axis: int) -> Node:
+    return take(x, x.shape[axis] - 1 - arange(x.shape[axis]), axis)
+
+
+@dataclass(frozen=True)
+class TakeAlong(Primitive):
+    axis: int
+
+    def infer(self, x: Node, indices: Node) -> Type:
+        return x.dtype, indices.shape
+
+    def grad(self, g: Node, y: Node, x: Node, indices: Node) -> Gradients:
+        return (scatter_along(g, indices, x.shape[self.axis], self.axis),)
+
+    def emit(self, op: Emitter, y: Node, x: Node, indices: Node) -> Emitted:
+        return op.GatherElements(x, indices, axis=self.axis)
+
+
+def take_along(x: Node, indices: Node, axis: int) -> Node:
+    """As numpy's take_along_axis, without broadcasting."""
+    return TakeAlong(axis % x.rank)(x, indices)
+
+
+@dataclass(frozen=True)
+class ScatterAlong(Primitive):
+    axis: int
+
+    def infer(self, values: Node, indices: Node, length: Node) -> Type:
+        return values.dtype, resized(values.shape, self.axis, length)
+
+    def grad(self, g: Node, y: Node, values: Node, indices: Node, length: Node) -> Gradients:
+        return (take_along(g, indices, self.axis),)
+
+    def emit(self, op: Emitter, y: Node, values: Node, indices: Node, length: Node) -> Emitted:
+        return ScatterInto(self.axis)(full(y.shape, 0, y.dtype), values, indices)
+
+
+@dataclass(frozen=True)
+class ScatterInto(Primitive):
+    """`ScatterAlong`, added to a base. It is made after differentiation, so it has no gradient."""
+
+    axis: int
+
+    def infer(self, base: Node, values: Node, indices: Node) -> Type:
+        return base.dtype, base.shape
+
+    def emit(self, op: Emitter, y: Node, base: Node, values: Node, indices: Node) -> Emitted:
+        return op.ScatterElements(base, indices, values, axis=self.axis, reduction="add")
+
+
+def scatter_along(values: Node, indices: Node, length: Dim, axis: int = -1) -> Node:
+    """The transpose of `take_along`. On the last axis it is the dense form of sparse data."""
+    return ScatterAlong(axis % values.rank)(values, indices, as_node(length))
+
+
+def one_hot(indices: Node, classes: Dim, dtype: DTypeLike) -> Node:
+    """Adds a last axis. Products with the result become gathers."""
+    slots = unsqueeze(indices, -1)
+    return scatter_along(full(slots.shape, 1, dtype), slots, classes)
+
+
+def scatter_add(values: Node, indices: Node, length: Dim, axis: int = 0) -> Node:
+    """The transpose of `take`: adds the slices of `values` into `length` slices of zeros."""
+    count, trailing = size(indices.shape), values.shape[axis + indices.rank :]
+    values, width = reshape(values, (*values.shape[:axis], count, *trailing)), size(trailing)
+    if axis == 0 and isinstance(width, int) and width >= _WIDE_ROW:
+        return _ScatterRows()(values, reshape(indices, [count]), as_node(length))
+    return scatter_along(values, _for_each_cell(indices, values, axis), length, axis)
+
+
+def _for_each_cell(indices: Node, values: Node, axis: int) -> Node:
+    return broadcast(reshape(indices, (values.shape[axis],) + (1,) * (values.rank - axis - 1)), values.shape)
+
+
+@dataclass(frozen=True)
+class _ScatterRows(Primitive):
+    """Only rows with a repeated index go through ScatterElements, which is slow. ScatterND's threads race on them."""
+
+    def infer(self, values: Node, indices: Node, length: Node) -> Type:
+        return values.dtype, resized(values.shape, 0, length)
+
+    def grad(self, g: Node, y: Node, values: Node, indices: Node, length: Node) -> Gradients:
+        return (take(g, indices),)
+
+    def emit(self, op: Emitter, y: Node, values: Node, indices: Node, length: Node) -> Emitted:
+        last = LastWriter()(indices, length)
+        collector = take(last, indices)
+        repeats = non_zero(op, collector - arange(indices.shape[0]))
+        extra, with_zeros = take(values, repeats), pad(values, {0: (0, 1)})
+        return take(ScatterInto(0)(with_zeros, extra, _for_each_cell(take(collector, repeats), extra, 0)), last)
+
+
+@dataclass(frozen=True)
+class LastWriter(Primitive):
+    """For each of `length` cells, the last place along the last axis that holds its index, or -1."""
+
+    def infer(self, indices: Node, length: Node) -> Type:
+        return INT64, (*indices.shape[:-1], as_dim(length))
+
+    def emit(self, op: Emitter, y: Node, indices: Node, length: Node) -> Emitted:
+        # The CUDA kernel reads any 8 bytes as a double, which keeps the order of integers only if none is negative.
+        places = broadcast(arange(indices.shape[-1]) + 1, indices.shape)
+        last = op.ScatterElements(full(y.shape, 0, INT64), indices, places, axis=-1, reduction="max")
+        return op.wrap(last, INT64, y.shape) - 1
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Primitive):
+    """The first of tied values wins."""
+
+    op_type: str
+    axis: int
+
+    def infer(self, x: Node) -> Type:
+        return INT64, resized(x.shape, self.axis, 1)
+
+    def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        return op.node(self.op_type, [x], axis=self.axis)[0]
+
+
+def argmax(x: Node, axis: int) -> Node:
+    """Keeps the axis, with size 1."""
+    return ArgExtreme("ArgMax", axis % x.rank)(x)
+
+
+def argmin(x: Node, axis: int) -> Node:
+    return ArgExtreme("ArgMin", axis % x.rank)(x)
+
+
+@dataclass(frozen=True)
+class TopIndices(Primitive):
+    axis: int
+
+    def infer(self, x: Node, count: Node) -> Type:
+        return INT64, resized(x.shape, self.axis, count)
+
+    def emit(self, op: Emitter, y: Node, x: Node, count: Node) -> Emitted:
+        return op.node("TopK", [x, op.vector([count])], outputs=2, axis=self.axis)[1]
+
+
+def top_indices(x: Node, count: Dim, axis: int = -1) -> Node:
+    """Where the `count` largest values are, largest first. Ties keep their order."""
+    return TopIndices(axis % x.rank)(x, as_node(count))
+
+
+def non_zero(op: Emitter, x: Node) -> Node:
+    """Where a vector is not zero. Only the run tells how many places those are, so this emits at once."""
+    found = op.Reshape(op.NonZero(x), op.vector([-1]))
+    return op.wrap(found, INT64, [op.wrap_size(op.Shape(found))])
+
+
+@dataclass(frozen=True)
+class Hardmax(Primitive):
+    def infer(self, x: Node) -> Type:
+        return x.dtype, x.shape
+
+    def grad(self, g: Node, y: Node, x: Node) -> Gradients:
+        return ()
+
+    def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        return op.custom("hardmax", "Hardmax", x)
+
+
+hardmax = Hardmax()
+"""Marks the first maximum along the last axis."""

@@ -1,0 +1,184 @@
+"""Primitives over packed sequences: frames end to end, with one length for each sequence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from cntk2onnx.core.node import BOOL, INT64, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
+from cntk2onnx.core.primitives.index import scatter_add, take
+from cntk2onnx.core.primitives.math import equal, maximum, where
+from cntk2onnx.core.primitives.move import narrow, reshape
+from cntk2onnx.core.primitives.reduce import reduce_max, reduce_sum, sum_all
+
+if TYPE_CHECKING:
+    from cntk2onnx.core.emit import Emitted, Emitter
+
+_WIDE_FRAME = 128
+"""From here, a turn of a Loop for each sequence costs less than scattering its cells."""
+
+
+@dataclass(frozen=True)
+class Pack(Primitive):
+    def infer(self, padded: Node, lengths: Node, frames: Node) -> Type:
+        return padded.dtype, (as_dim(frames), *padded.shape[2:])
+
+    def grad(self, g: Node, y: Node, padded: Node, lengths: Node, frames: Node) -> Gradients:
+        return (unpack(g, lengths, padded.shape[1]),)
+
+    def emit(self, op: Emitter, y: Node, padded: Node, lengths: Node, frames: Node) -> Emitted:
+        return op.custom("sequences", "Pack", padded, lengths)
+
+
+def pack(padded: Node, lengths: Node, frames: Dim) -> Node:
+    return Pack()(padded, lengths, as_node(frames))
+
+
+@dataclass(frozen=True)
+class Unpack(Primitive):
+    def infer(self, packed: Node, lengths: Node, time: Node) -> Type:
+        return packed.dtype, (lengths.shape[0], as_dim(time), *packed.shape[1:])
+
+    def grad(self, g: Node, y: Node, packed: Node, lengths: Node, time: Node) -> Gradients:
+        return (pack(g, lengths, packed.shape[0]),)
+
+    def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node, time: Node) -> Emitted:
+        return op.custom("sequences", "Unpack", packed, lengths, time)
+
+
+def unpack(packed: Node, lengths: Node, time: Dim) -> Node:
+    """[batch, time, ...], padded with zeros."""
+    return Unpack()(packed, lengths, as_node(time))
+
+
+@dataclass(frozen=True)
+class CheckedLengths(Primitive):
+    """`require` for the lengths of a packed input, in fewer nodes, since every call pays for it."""
+
+    def infer(self, lengths: Node, frames: Node) -> Type:
+        return INT64, lengths.shape
+
+    def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
+        total = op.vector([frames])  # Both sums equal it only if no length is negative.
+        excess = op.Max(op.Sub(op.ReduceSum(op.Abs(lengths)), total), op.Sub(total, op.ReduceSum(lengths)))
+        shape = op.Add(op.vector(lengths.shape), excess)
+        return op.Reshape(lengths, shape, allowzero=1, name="the lengths must add up to the number of frames")
+
+
+@dataclass(frozen=True)
+class FrameCount(Primitive):
+    """The sum of the lengths. It never folds to a number, because loops tell their rows from other axes by it."""
+
+    def infer(self, lengths: Node) -> Type:
+        return INT64, ()
+
+    def emit(self, op: Emitter, y: Node, lengths: Node) -> Emitted:
+        return sum_all(lengths)
+
+
+frame_count = FrameCount()
+
+
+@dataclass(frozen=True)
+class Mask(Primitive):
+    def infer(self, lengths: Node, time: Node) -> Type:
+        return BOOL, (lengths.shape[0], as_dim(time))
+
+    def emit(self, op: Emitter, y: Node, lengths: Node, time: Node) -> Emitted:
+        return op.custom("sequences", "Mask", lengths, time)
+
+
+def mask(lengths: Node, time: Dim) -> Node:
+    return Mask()(lengths, as_node(time))
+
+
+@dataclass(frozen=True)
+class Starts(Primitive):
+    def infer(self, lengths: Node) -> Type:
+        return INT64, lengths.shape
+
+    def emit(self, op: Emitter, y: Node, lengths: Node) -> Emitted:
+        return op.custom("sequences", "Starts", lengths)
+
+
+starts = Starts()
+"""The row of each sequence's first frame."""
+
+
+@dataclass(frozen=True)
+class Owners(Primitive):
+    def infer(self, lengths: Node, frames: Node) -> Type:
+        return INT64, (as_dim(frames),)
+
+    def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
+        return op.custom("sequences", "Owners", lengths)
+
+
+def owners(lengths: Node, frames: Dim) -> Node:
+    """The sequence that each frame belongs to. With counts for lengths, it repeats each index that often."""
+    return Owners()(lengths, as_node(frames))
+
+
+def longest(lengths: Node) -> Node:
+    return maximum(reshape(reduce_max(lengths), ()), 0)  # The maximum of an empty batch is the lowest integer.
+
+
+@dataclass(frozen=True)
+class Spread(Primitive):
+    """A primitive, so that a loop can keep one copy for each sequence instead of one for each frame."""
+
+    def infer(self, x: Node, lengths: Node, frames: Node) -> Type:
+        return x.dtype, (as_dim(frames), *x.shape[1:])
+
+    def grad(self, g: Node, y: Node, x: Node, lengths: Node, frames: Node) -> Gradients:
+        return (sum_frames(g, lengths),)
+
+    def emit(self, op: Emitter, y: Node, x: Node, lengths: Node, frames: Node) -> Emitted:
+        return take(x, owners(lengths, frames))
+
+
+def spread(x: Node, lengths: Node, frames: Dim) -> Node:
+    """Repeats each sequence's row of `x` for all of its frames."""
+    return Spread()(x, lengths, as_node(frames))
+
+
+@dataclass(frozen=True)
+class SumFrames(Primitive):
+    def infer(self, packed: Node, lengths: Node) -> Type:
+        return packed.dtype, (lengths.shape[0], *packed.shape[1:])
+
+    def grad(self, g: Node, y: Node, packed: Node, lengths: Node) -> Gradients:
+        return (spread(g, lengths, packed.shape[0]),)
+
+    def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
+        width = size(packed.shape[1:])
+        if isinstance(width, int) and width < _WIDE_FRAME:
+            return scatter_add(packed, owners(lengths, packed.shape[0]), lengths.shape[0])
+        op.name(firsts := starts(lengths))
+
+        def total(sequence: Node) -> Node:
+            return reduce_sum(narrow(packed, 0, take(firsts, sequence), take(lengths, sequence)), 0)
+
+        return op.stacked(y.shape[0], total, y.shape)
+
+
+sum_frames = SumFrames()
+
+
+@dataclass(frozen=True)
+class Edge(Primitive):
+    """The first or the last frame of each sequence."""
+
+    last: bool
+
+    def infer(self, packed: Node, lengths: Node) -> Type:
+        return packed.dtype, (lengths.shape[0], *packed.shape[1:])
+
+    def grad(self, g: Node, y: Node, packed: Node, lengths: Node) -> Gradients:
+        rows = starts(lengths) + lengths - 1 if self.last else starts(lengths)
+        frames = packed.shape[0]
+        with_spare = scatter_add(g, where(equal(lengths, 0), as_node(frames), rows), frames + 1)  # For empty sequences.
+        return (narrow(with_spare, 0, 0, frames),)
+
+    def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
+        return op.custom("sequences", "Last" if self.last else "First", packed, lengths)

@@ -1,0 +1,1 @@
+"""Runs a graph that is still in memory, for `Session`, `eval` and the trainer."""

@@ -1,0 +1,1 @@
+"""What to export, and the pipeline that exports it."""

@@ -1,0 +1,1 @@
+"""The binary format of BrainScript and NDL models."""

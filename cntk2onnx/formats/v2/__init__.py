@@ -1,0 +1,1 @@
+"""The protobuf format of CNTK's Python, C# and C++ APIs."""

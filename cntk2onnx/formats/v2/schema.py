@@ -1,0 +1,96 @@
+"""The numbers and types that the v2 format gives to ops, variables and attributes."""
+
+from __future__ import annotations
+
+from cntk2onnx.formats.v2.dictionary_schema import Single, Size
+from cntk2onnx.graph.axis import Axis
+from cntk2onnx.graph.model import Kind
+
+OP_NAMES = (
+    "Negate", "Sigmoid", "Tanh", "ReLU", "Exp", "Log", "Sqrt", "Floor", "Abs", "Reciprocal", "Softmax", "Hardmax",
+    "TransposeAxes", "Where", "Slice", "Dropout", "Reshape", "Pooling", "SumAll", "Plus", "Minus", "ElementTimes",
+    "Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "PackedIndex", "GatherPacked",
+    "ScatterPacked", "Times", "TransposeTimes", "Convolution", "SquaredError", "CrossEntropyWithSoftmax",
+    "ClassificationError", "PastValue", "FutureValue", "ReduceElements", "BatchNormalization", "Clip", "Select",
+    "Splice", "Combine", "RandomSample", "RandomSampleInclusionFrequency", "ROIPooling", "Logistic",
+    "OptimizedRNNStack", "ReconcileDynamicAxis", "LogSoftmax", "LogPlus", "CosDistance", "Sin", "Cos", "Pass",
+    "Block", "Unpooling", "LambdaRank", "NDCG", "EditDistanceError", "NoOp", "LabelsToGraph", "StopGradient", "ELU",
+    "ForwardBackward", "CosDistanceWithNegativeSamples", "OneHot", "Pow", "ToSequence", "ToSequenceLike",
+    "UnpackSequence", "Assign", "Gather", "StableSigmoid", "RandomDistribution", "Sinh", "Cosh", "UnpackBatch",
+    "ToBatch", "Asin", "Acos", "Pad", "Crop", "Atanh", "Asinh", "TopK", "Squeeze", "ConstantOp",
+    "LatticeSequenceWithSoftmax", "Cast", "EyeLikeOp", "CustomProxyOp", "StraightThrough", "Tan", "Atan",
+    "ConvolutionSequenceShape",
+)  # fmt: skip
+"""Each op's position is its number in a file."""
+
+OP_NUMBERS = {name: number for number, name in enumerate(OP_NAMES)}
+
+RANDOM_OPS = frozenset({"Dropout", "RandomDistribution", "RandomSample", "RandomSampleInclusionFrequency"})
+
+SECOND_OUTPUT_SUFFIXES = {"TopK": "_TopKIndexMask", "UnpackSequence": "_UnpackSequenceMask"}
+"""What CNTK adds to the name of a function to name its second output."""
+
+LEAF_KINDS = {0: Kind.INPUT, 2: Kind.PARAMETER, 3: Kind.CONSTANT, 4: Kind.PLACEHOLDER}
+
+UNKNOWN_SHAPE = (-2,)
+
+MAX_BLOCK_OUTPUTS = 1000
+BLOCK_PLACEHOLDERS_KEY = "block_function_composite_arguments_map_keys"
+BLOCK_INPUTS_KEY = "block_function_composite_arguments_map_values"
+
+_ATTRIBUTES_BY_TYPE: dict[type, tuple[str, ...]] = {
+    bool: (
+        "OutputSparse", "SquashInputs", "allowDuplicates", "autoPadding", "bidirectional", "ceilOutDim",
+        "disableRegularization", "includePad", "oneHotOutputSparse", "reductionKeepDimensions",
+        "sequenceUnpackSuppressMaskOutput", "sequential", "sharing", "spatial", "transpose", "useCuDNNEngine",
+    ),
+    int: (
+        "DelayConstraint", "beginIndex", "beginIndexVec", "endIndex", "endIndexVec", "inferInputRankToMap",
+        "newDataType", "newSequenceAxisLengthAdditiveFactor", "sliceStrides", "sliceStridesVec",
+    ),
+    Size: (
+        "BlankTokenId", "TokensToIgnore", "blockSize", "depthRadius", "groups", "hiddenSize",
+        "maxTempMemSizeInSamples", "newSequenceAxisLengthScalingFactor", "numClass", "numItems", "numLayers",
+        "numSamples", "offset", "outputRank", "paddingFoot", "paddingHead", "paddingMode", "poolingType", "rngOffset",
+        "rngSeed",
+    ),
+    Single: (
+        "DeletionPenalty", "FrameDropThresh", "HSmoothingWeight", "InsertionPenalty", "SeqGammarAMF",
+        "SeqGammarBMMIFactor", "SeqGammarLMF", "SeqGammarWordPen", "SubstitutionPenalty",
+    ),
+    float: (
+        "blendTimeConstant", "dropoutRate", "epsilon", "fillValue", "normalizationTimeConstant",
+        "paddingConstantValue", "randomDistributionArgs", "sequenceUnpackPaddingValue", "spatialScale",
+    ),
+    str: (
+        "customOp", "randomDistributionType", "recurrentOp", "reductionOpName", "sequenceAxis",
+    ),
+    tuple: (
+        "dilation", "kernelShape", "lowerPad", "newShape", "outputShape", "poolingWindowShape", "roiOutputShape",
+        "strides", "unpoolingWindowShape", "upperPad",
+    ),
+    Axis: (
+        "axis", "axis1", "axis2", "axisVec", "beginAxis", "endAxis", "newDynamicAxes", "onehotAxis",
+    ),
+}  # fmt: skip
+ATTRIBUTE_TYPES = {name: stored for stored, names in _ATTRIBUTES_BY_TYPE.items() for name in names}
+"""The stored type of each attribute or, where it is a list, of its items."""
+
+_LIST_ATTRIBUTES = frozenset({
+    "TokensToIgnore", "autoPadding", "axisVec", "beginIndexVec", "endIndexVec", "newDynamicAxes", "paddingFoot",
+    "paddingHead", "randomDistributionArgs", "sharing", "sliceStridesVec",
+})  # fmt: skip
+_REVERSED_ATTRIBUTES = frozenset({"autoPadding", "paddingFoot", "paddingHead", "sharing"})
+
+
+def is_list(op: str, attribute: str) -> bool:
+    return attribute in _LIST_ATTRIBUTES or (op, attribute) == ("Crop", "offset")
+
+
+def is_reversed(op: str, attribute: str) -> bool:
+    """Whether the attribute has one item per axis, so that its order in a file is the reverse of ours."""
+    return attribute in _REVERSED_ATTRIBUTES or (op, attribute) == ("TransposeAxes", "axisVec")
+
+
+def output_uid(function_uid: str, index: int) -> str:
+    return f"{function_uid}_Output_{index}"

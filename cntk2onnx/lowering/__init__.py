@@ -1,0 +1,1 @@
+"""From a CNTK graph to the core graph."""

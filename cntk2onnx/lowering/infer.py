@@ -1,0 +1,271 @@
+"""The shape, data type and dynamic axes of outputs, found by running each op on symbolic operands.
+
+A graph under construction has open placeholders, so types may be partly unknown, and a shape may be only a guess.
+What depends on no placeholder is settled and is never looked at again. The rest holds until the next edit.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from cntk2onnx import core
+from cntk2onnx.core import DType
+from cntk2onnx.errors import Error, UnsupportedError
+from cntk2onnx.graph.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.graph.edit import STORED
+from cntk2onnx.graph.index import GraphIndex
+from cntk2onnx.graph.model import FREE, INFERRED, Function, Kind, Variable
+from cntk2onnx.lowering.boundary import Boundary
+from cntk2onnx.lowering.ops import sizes
+from cntk2onnx.lowering.ops.context import Context
+from cntk2onnx.lowering.ops.operand import Operand
+from cntk2onnx.lowering.ops.registry import Op
+from cntk2onnx.lowering.steps import Step, Steps, components
+from cntk2onnx.lowering.translation import type_of
+from cntk2onnx.lowering.walk import Walk, find_op
+
+Axes = tuple[Axis, ...]
+Type = tuple[tuple[int, ...] | None, DType | None, Axes | None]
+
+_UNKNOWN: Type = (None, None, None)
+_OPEN_AXIS = Axis.sequence("<the axis of a placeholder>")
+_SPARE_ROUNDS = 8
+
+
+@dataclass(slots=True)
+class _Finding:
+    valid_until: float
+    """The count of edits at which it was made, or infinity once it is settled."""
+    guessed: bool = False
+    origin: weakref.ref[Variable] | None = None
+    """For a block's output or placeholder, the variable that it stands for."""
+
+
+_findings: weakref.WeakKeyDictionary[Variable, _Finding] = weakref.WeakKeyDictionary()
+_edits = 0
+
+
+def infer_types(variables: Iterable[Variable]) -> None:
+    """Brings the types of the variables, and of all that they depend on, up to date. Raises on a mismatch."""
+    if stale := [x for x in variables if not _is_current(x) and x.owner is not None]:
+        _Inference().run(stale)
+
+
+def note_edit() -> None:
+    """Marks every type that is not settled as out of date."""
+    global _edits
+    _edits += 1
+
+
+def forget_types(root: Function, settled: bool = False) -> None:
+    """Like `note_edit`, for one graph. Its settled types must go too if an edit was undone."""
+    for variable in GraphIndex(root).variables:
+        if settled or _valid_until(variable) < math.inf:
+            _findings.pop(variable, None)
+
+
+def is_bound(placeholder: Variable) -> bool:
+    """Whether a block has given it a type."""
+    return placeholder in _findings
+
+
+def _is_current(variable: Variable) -> bool:
+    finding = _findings.get(variable)
+    return finding is not None and finding.valid_until >= _edits
+
+
+def _valid_until(variable: Variable) -> float:
+    if variable in _findings:
+        return max(_findings[variable].valid_until, _edits)
+    return math.inf if variable.kind in (Kind.INPUT, *STORED) and _has_shape(variable) else _edits
+
+
+def _is_guessed(variable: Variable) -> bool:
+    return variable in _findings and _findings[variable].guessed
+
+
+def _origin(variable: Variable) -> Variable:
+    finding = _findings.get(variable)
+    return (finding and finding.origin and finding.origin()) or variable
+
+
+def _has_shape(variable: Variable) -> bool:
+    """An inferred dimension of an input is decided by the data, like a free one."""
+    return variable.shape is not None and (INFERRED not in variable.shape or variable.kind == Kind.INPUT)
+
+
+def _type(variable: Variable) -> Type:
+    return variable.shape, variable.dtype, variable.dynamic_axes
+
+
+def _is_delay(variable: Variable) -> bool:
+    owner = variable.owner
+    return owner is not None and owner.op in ("PastValue", "FutureValue") and len(owner.inputs) == 2
+
+
+class _Inference:
+    def __init__(self) -> None:
+        self._bound: dict[Variable, Variable] = {}
+        index = GraphIndex(Function("Combine", ""))  # The walk only lends its way to run one op and report errors.
+        self._walk = Walk(index, Steps(index, []), Context())
+
+    def run(self, variables: Sequence[Variable]) -> None:
+        for part in components(variables, self._stale_sources):
+            if len(part) > 1 or part[0] in self._sources(part[0]):
+                self._cycle(part)
+            elif not _is_current(part[0]):
+                self._update(part[0])
+
+    def _sources(self, variable: Variable) -> Sequence[Variable]:
+        owner = variable.owner
+        if owner is None:
+            return [self._bound[variable]] if variable in self._bound else []
+        if owner.block is None:
+            return owner.inputs
+        self._bound.update(zip(owner.block.placeholders, owner.inputs, strict=True))
+        return [owner.block.root.outputs[owner.outputs.index(variable)]]
+
+    def _stale_sources(self, variable: Variable) -> list[Variable]:
+        return [x for x in self._sources(variable) if (x.owner or x in self._bound) and not _is_current(x)]
+
+    def _update(self, variable: Variable) -> None:
+        if variable.owner is not None and variable.owner.block is None:
+            self._apply(variable.owner)
+            return
+        source = _origin(self._sources(variable)[0])
+        variable.shape, variable.dtype, variable.dynamic_axes = _type(source)
+        variable.is_sparse, variable.needs_gradient = source.is_sparse, source.needs_gradient
+        _findings[variable] = _Finding(_valid_until(source), _is_guessed(source), weakref.ref(source))
+
+    def _cycle(self, members: list[Variable]) -> None:
+        """Guesses the shapes of the delays from what the body gives without them, then checks the body."""
+        delays = [x for x in members if _is_delay(x)]
+        inside, body = set(members), dict.fromkeys(x for x in members if not _is_delay(x))
+        parts = components(body, lambda x: [y for y in self._sources(x) if y in body])
+        order = [x for part in parts for x in part] + delays
+        outside = {_origin(y) for x in members for y in self._sources(x) if y not in inside}
+        for variable in members:
+            variable.shape, variable.dtype, variable.dynamic_axes = _UNKNOWN
+            _findings[variable] = _Finding(_edits, guessed=True)
+        self._widen(order, delays)
+        if any(_is_guessed(x) or not (_has_shape(x) or x.kind in STORED) for x in outside):
+            return
+        if unsized := [x for x in delays if x.shape is None]:
+            for delay in unsized:
+                delay.shape = _origin(self._sources(delay)[1]).shape
+            self._widen(order, delays)
+        try:
+            _findings.update((x, _Finding(_edits)) for x in delays)
+            for variable in order:
+                self._update(variable)
+        except Error:
+            for variable in members:
+                del _findings[variable]
+            raise
+        valid_until = min(map(_valid_until, outside), default=math.inf)
+        for variable in members:
+            _findings[variable].valid_until = valid_until
+
+    def _widen(self, order: list[Variable], delays: list[Variable]) -> None:
+        for _ in range(_SPARE_ROUNDS + 2 * len(delays)):
+            before = list(map(_type, delays))
+            for variable in order:
+                self._update(variable)
+            for delay, (shape, _, _) in zip(delays, before, strict=True):
+                delay.shape = shape if delay.shape is None else delay.shape
+            if before == list(map(_type, delays)):
+                return
+
+    def _apply(self, function: Function) -> None:
+        # Where an automatic crop lies depends on the graph above it, but its size does not.
+        attributes = {"offset": [0, 0], **function.attributes} if function.op == "Crop" else function.attributes
+        step = Step(function, function.op, attributes, [_origin(x) for x in function.inputs])
+        op, guessed = find_op(step), any(map(_is_guessed, step.inputs))
+        types = [_type(x) for x in function.outputs]  # An op that we cannot run keeps what was declared for it.
+        if op is not None:
+            if not guessed:
+                self._size_parameters(step, op)
+            found = None
+            if all(map(_has_shape, step.inputs)):
+                with suppress(Error if guessed else UnsupportedError):
+                    found = self._run(step)
+            guessed |= found is None
+            dtype = attributes.get("newDataType") if step.op == "Cast" else _common_dtype(step.inputs)
+            types = found or [(self._guess(step, op), dtype, None)] * len(types)
+        # A user function that we cannot run may yet be registered.
+        valid_until = min(map(_valid_until, step.inputs), default=math.inf) if op is not None else _edits
+        for output, (shape, dtype, axes) in zip(function.outputs, types, strict=True):
+            output.shape, output.dtype, output.dynamic_axes = shape, dtype, axes
+            output.needs_gradient = function.op != "StopGradient" and any(x.needs_gradient for x in step.inputs)
+            _findings[output] = _Finding(valid_until, guessed)
+
+    def _size_parameters(self, step: Step, op: Op) -> None:
+        sizer = sizes.broadcast if op.broadcasts else sizes.SIZERS.get(step.op)
+        shapes = [x.shape for x in step.inputs if x.shape is not None]
+        if sizer is None or len(shapes) < len(step.inputs) or all(map(_has_shape, step.inputs)):
+            return
+        with self._walk.blame(step):
+            for variable, shape in zip(step.inputs, sizer(self._walk.call(step), *shapes), strict=True):
+                if variable.initializer is not None and variable.value is None:
+                    if INFERRED not in shape:
+                        variable.value = variable.initializer(shape).astype(variable.dtype)
+                    variable.shape = shape
+
+    def _run(self, step: Step) -> list[Type] | None:
+        """An operand whose dynamic axes are open is tried with each kind, until the op accepts one."""
+        open_count = len({x for x in step.inputs if x.dynamic_axes is None})
+        sequences = [x.dynamic_axes for x in step.inputs if len(x.dynamic_axes or ()) > 1]
+        trials = [(BATCH_AXIS, _OPEN_AXIS), *sequences[:1], (BATCH_AXIS,), ()] if open_count else [()]
+        errors = []
+        for assumed in trials:
+            try:
+                outputs = self._walk.apply(step, _operands(step.inputs, assumed or ())).values()
+            except Error as error:
+                errors.append(error)
+                continue
+            types: list[Type] = []
+            for shape, dtype, axes in map(type_of, outputs):
+                open_axes = open_count and (len(assumed or ()) < 2 or any(_OPEN_AXIS.name in a.name for a in axes))
+                open_dtype = step.inputs and step.op != "Cast" and _common_dtype(step.inputs) is None
+                types.append((shape, None if open_dtype else dtype, None if open_axes else axes))
+            return types
+        if open_count > 1 and step.op in sizes.SIZERS:
+            return None  # Such ops treat data and parameters differently, and it is open which is which.
+        raise errors[0]
+
+    def _guess(self, step: Step, op: Op) -> tuple[int, ...] | None:
+        usable = [x for x in step.inputs if (_has_shape(x) if op.broadcasts else x.shape is not None)]
+        with suppress(Error), self._walk.blame(step):
+            operands = _operands(usable, None)
+            guess = op.suggest(self._walk.call(step), [operands.get(x) for x in step.inputs])
+            if guess is not None:
+                shape = type_of(guess)[0]
+                says_nothing = op.broadcasts and math.prod(shape) == 1
+                return None if says_nothing or (FREE in shape and not all(map(_has_shape, usable))) else shape
+        return None
+
+
+def _common_dtype(variables: Sequence[Variable]) -> DType | None:
+    """Constants take the type of the other operands, so they count only if there are none."""
+    deciding = [x for x in variables if x.kind != Kind.CONSTANT] or variables
+    return next((x.dtype for x in deciding if x.dtype is not None), None)
+
+
+def _operands(variables: Sequence[Variable], open_axes: Axes | None) -> dict[Variable, Operand]:
+    """Symbolic values of the variables' types. Without `open_axes` they are all static, for their shapes alone."""
+    boundary, fallback = Boundary(), _common_dtype(variables)
+    fallback = core.FLOAT32 if fallback is None else fallback
+    operands = {}
+    for x in variables:
+        if x.kind == Kind.CONSTANT and x.value is not None and x.value.size == 1:
+            operands[x] = Operand.static(core.constant(x.value))  # Some ops take a count as an input.
+            continue
+        axes = open_axes if x.dynamic_axes is None or open_axes is None else x.dynamic_axes
+        sequence = next((axis.name for axis in axes or () if axis.kind == AxisKind.SEQUENCE), None)
+        layout, dtype = boundary.layout(sequence) if axes else None, fallback if x.dtype is None else x.dtype
+        operands[x] = boundary.feed("data", x.uid, x.name, layout, x.shape or (), dtype).operand()
+    return operands

@@ -1,0 +1,210 @@
+"""Cycles of steps to core loops. Files store no shapes for them, so these are found by iteration."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from cntk2onnx import core
+from cntk2onnx.core import DType, Shape
+from cntk2onnx.errors import Error, GraphError
+from cntk2onnx.graph.model import Variable
+from cntk2onnx.lowering.ops.delay import CarriedDelay, Delay
+from cntk2onnx.lowering.ops.layout import SequenceLayout
+from cntk2onnx.lowering.ops.operand import Operand, align
+from cntk2onnx.lowering.steps import Step, components
+
+if TYPE_CHECKING:
+    from cntk2onnx.lowering.walk import Walk
+
+_DELAYS = ("PastValue", "FutureValue")
+_SHAPE_ROUNDS = 8
+_MAX_SHAPE_ROUNDS = 64
+
+
+def translate_cycle(walk: Walk, steps: list[Step]) -> None:
+    members = set(steps)
+    for step in steps:
+        if step.op == "ReconcileDynamicAxis" and len(step.inputs) == 2:
+            step.inputs[1] = _lender(walk, step.inputs[1], members) or step.inputs[1]
+    for part in components(steps, _within(walk, members)):
+        if len(part) > 1 or part[0] in walk.needs(part[0]):
+            _Recurrence(walk, part).translate()
+        else:
+            walk.values.update(walk.apply(part[0], walk.values))
+
+
+def _within(walk: Walk, members: set[Step]) -> Callable[[Step], list[Step]]:
+    return lambda step: [other for other in walk.needs(step) if other in members]
+
+
+def _lender(walk: Walk, variable: Variable, members: set[Step]) -> Variable | None:
+    """A variable from outside the cycle that lies on the same sequence axis as `variable`."""
+    pending, seen = [variable], {variable}
+    for candidate in pending:
+        step = walk.steps.producer(candidate)
+        if step is None or step not in members:
+            if candidate is variable or isinstance(walk.values[candidate].layout, SequenceLayout):
+                return candidate
+            continue
+        sources = (
+            step.inputs[1:]
+            if step.op == "ReconcileDynamicAxis"
+            else step.inputs[:1]
+            if step.op in _DELAYS
+            else step.inputs
+        )
+        pending += [x for x in sources if x not in seen]
+        seen.update(sources)
+    return None
+
+
+class _Recurrence:
+    def __init__(self, walk: Walk, steps: list[Step]) -> None:
+        self.walk, members = walk, set(steps)
+        self.delays = [step for step in steps if step.op in _DELAYS and len(step.inputs) == 2]
+        inside = members.difference(self.delays)
+        # The cycle was found against the flow of its values. Along it, shapes settle in few rounds.
+        others, needs = [step for step in reversed(steps) if step in inside], _within(walk, inside)
+        self.body = []
+        for part in components(others, needs):
+            if len(part) > 1 or part[0] in needs(part[0]):
+                self._refuse(part[0], "it is part of a cycle that has no PastValue or FutureValue")
+            if walk.op(part[0]).along_sequence:
+                self._refuse(part[0], "it needs whole sequences, so it cannot be part of a recurrence")
+            self.body.append(part[0])
+        for step in self.delays:
+            if step.op != self.delays[0].op:
+                self._refuse(step, "one recurrence cannot look both back and ahead")
+            if walk.steps.producer(step.inputs[1]) in members:
+                self._refuse(step, "its initial state depends on its own recurrence")
+        lender = _lender(walk, self.delays[0].inputs[0], members)
+        if lender is None:
+            self._refuse(self.delays[0], "nothing gives its recurrence a sequence axis")
+        assert lender is not None
+        self.frames = walk.values[lender]
+        self.dtypes = self._dtypes(steps)
+
+    def _dtypes(self, steps: list[Step]) -> dict[Step, DType]:
+        """The type of each step's result. A Cast within the cycle decides it for the steps that follow."""
+        walk, needs = self.walk, _within(self.walk, set(steps))
+        dtypes = {step: walk.call(step).get("newDataType") or self.frames.dtype for step in steps if step.op == "Cast"}
+        readers: dict[Step, list[Step]] = {step: [] for step in steps}
+        for step in steps:
+            for source in needs(step):
+                readers[source].append(step)
+        pending = list(dtypes)
+        for step in pending:
+            fresh = {reader: dtypes[step] for reader in readers[step] if reader not in dtypes}
+            dtypes |= fresh
+            pending += fresh
+        return dtypes or dict.fromkeys(steps, self.frames.dtype)
+
+    def _refuse(self, step: Step, reason: str) -> None:
+        raise GraphError(f"{self.walk.index.describe(step.function)}: {reason}")
+
+    def translate(self) -> None:
+        walk, layout = self.walk, self.frames.sequences
+        shapes = self._shapes()
+        carried: dict[tuple[object, ...], tuple[Step, CarriedDelay]] = {}
+        values = ChainMap[Variable, Operand]({}, walk.values)
+        for step in self.delays:
+            with walk.blame(step):
+                # Layers often delay one value in several places.
+                key = step.inputs[0], self._initial(step).value, walk.call(step)["offset"]
+                if key not in carried:
+                    carried[key] = step, self._open(step, shapes[step])
+                values[step.function.outputs[0]] = carried[key][1].output
+        for step in self.body:
+            values.update(walk.apply(step, values))
+
+        delays, updates = [delay for _, delay in carried.values()], []
+        for step, delay in carried.values():
+            with walk.blame(step):
+                update = align(delay.output, values[step.inputs[0]].with_rank(len(shapes[step])))[1]
+                frames = core.cast(update.value, delay.carry.dtype)
+                if not _same(core.broadcast_shapes(update.shape, shapes[step]), shapes[step]):
+                    raise GraphError(
+                        f"its state grows from {core.describe(shapes[step])} to {core.describe(update.shape)}"
+                    )
+                updates.append(delay.update(frames))
+        with walk.blame(self.delays[0]):
+            reverse = self.delays[0].op == "FutureValue"
+            carries, initials = [d.carry for d in delays], [d.initial for d in delays]
+            loop = core.Loop.close(layout.lengths, carries, initials, updates, reverse=reverse)
+        for i, delay in enumerate(delays):
+            delay.suspend(loop.final(i))
+        inside = values.maps[0]
+        bound = loop.values([operand.value for operand in inside.values()])
+        walk.values.update(
+            (x, operand.with_value(value)) for (x, operand), value in zip(inside.items(), bound, strict=True)
+        )
+
+    def _initial(self, step: Step) -> Operand:
+        initial = self.walk.values[step.inputs[1]]
+        value = core.cast(initial.value, self.dtypes[step])
+        return initial.with_value(value if value.array is None else core.constant(value.array, value.dtype))
+
+    def _open(self, step: Step, shape: Shape) -> CarriedDelay:
+        delay = Delay(self.walk.call(step), self.frames.sequences, shape, step.op == "FutureValue")
+        return CarriedDelay.open(delay, self._initial(step))
+
+    def _shapes(self) -> dict[Step, Shape]:
+        """Starts from what the body gives without its state, and widens until nothing changes."""
+        shapes: dict[Step, Shape] = {}
+        for _ in range(min(_SHAPE_ROUNDS + len(self.delays), _MAX_SHAPE_ROUNDS)):
+            values = self._probe(shapes)
+            found = dict(shapes)
+            for step in self.delays:
+                if step.inputs[0] in values:
+                    with suppress(Error):
+                        found[step] = self._state_shape(step, values)
+            if len(found) == len(shapes) and all(_same(found[step], shapes[step]) for step in shapes):
+                if len(shapes) == len(self.delays):
+                    break
+                found = {step: self._initial(step).shape for step in self.delays} | found
+            shapes = found
+        return {step: self._initial(step).shape for step in self.delays} | shapes
+
+    def _state_shape(self, delay: Step, values: Mapping[Variable, Operand]) -> Shape:
+        return core.broadcast_shapes(values[delay.inputs[0]].shape, self._initial(delay).shape)
+
+    def _probe(self, shapes: Mapping[Step, Shape]) -> Mapping[Variable, Operand]:
+        """Runs the body on the states whose shapes are known so far. What fails for want of the others is left out."""
+        layout, walk = self.frames.sequences, self.walk
+        values = ChainMap[Variable, Operand]({}, walk.values)
+        readers: dict[Variable, list[Step]] = {}
+        for step in self.delays:
+            readers.setdefault(step.inputs[0], []).append(step)
+
+        def assume(delay: Step, shape: Shape) -> None:
+            carry = core.carry(self.dtypes[delay], (layout.frames, *shape))
+            values[delay.function.outputs[0]] = Operand.of(carry, layout)
+
+        for step, shape in shapes.items():
+            assume(step, shape)
+        for step in self.body:
+            values.update(self._attempt(step, values))
+            # Delays pass a shape on at once, or a line of them would take a round for each.
+            fresh = [x for x in step.function.outputs if x in values]
+            for delay in (delay for x in fresh for delay in readers.pop(x, ())):
+                with suppress(Error):
+                    assume(delay, self._state_shape(delay, values))
+                    fresh.append(delay.function.outputs[0])
+        return values
+
+    def _attempt(self, step: Step, values: Mapping[Variable, Operand]) -> dict[Variable, Operand]:
+        """The step's outputs, or else a guess at the shape of the first, or nothing."""
+        walk = self.walk
+        with suppress(Error):
+            return walk.apply(step, values)
+        with suppress(Error), walk.blame(step):
+            if (guess := walk.op(step).suggest(walk.call(step), [values.get(x) for x in step.inputs])) is not None:
+                return {step.function.outputs[0]: guess}
+        return {}
+
+
+def _same(a: Shape, b: Shape) -> bool:
+    return core.describe(a) == core.describe(b)

@@ -1,0 +1,54 @@
+"""User functions. The strings that a file names them by are keys of the two tables here, and are never imported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from cntk2onnx.errors import GraphError
+from cntk2onnx.lowering.ops.context import Call
+from cntk2onnx.lowering.ops.operand import Operand
+from cntk2onnx.lowering.ops.registry import cntk_op
+
+USER_FUNCTION = "UserFunction"
+Implementation = Callable[[Call, Sequence[Operand]], Sequence[Operand]]
+
+equivalents: dict[str, Implementation] = {}
+"""What users registered to take a function's place."""
+deserializers: dict[str, Implementation] = {}
+"""What users registered to make the Python object of a function in a file."""
+CODE = "code"
+"""The attribute that holds the Implementation of a function made in Python. No reader sets it."""
+
+
+def state_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """What the file stored or, for a function made in Python, what its `serialize` gives now."""
+    return dict(attributes[CODE].serialize() if CODE in attributes else attributes["state"])
+
+
+def registered(table: Mapping[str, Implementation], attributes: Mapping[str, Any]) -> Implementation | None:
+    return table.get(attributes["op_name"]) or table.get(f"{attributes['module']}.{attributes.get('class')}")
+
+
+def implementation(attributes: Mapping[str, Any]) -> Implementation | None:
+    return registered(equivalents, attributes) or attributes.get(CODE) or registered(deserializers, attributes)
+
+
+def ways_out(op_name: str) -> str:
+    return (
+        f"Register an equivalent with cntk2onnx.register_equivalent({op_name!r}, ...), in Python or in a file given "
+        "with --plugin, or cut the graph around the function with --inputs and --outputs."
+    )
+
+
+@cntk_op(USER_FUNCTION)
+def user_function(call: Call, *operands: Operand) -> tuple[Operand, ...]:
+    """A registered equivalent, or else Python code, which only a Session made in that process can run."""
+    translate = implementation(call.attributes)
+    assert translate is not None
+    outputs = tuple(translate(call, operands))
+    if len(outputs) < call.outputs:
+        raise GraphError(
+            f"the graph uses {call.outputs} outputs, but the code for {call['op_name']!r} has {len(outputs)}"
+        )
+    return outputs[: call.outputs]  # A file tells only of those that its graph uses.

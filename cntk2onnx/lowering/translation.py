@@ -1,0 +1,224 @@
+"""One export's way from CNTK variables to core nodes: which leaves are fed, stored or carried, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cntk2onnx import core
+from cntk2onnx.collector import paused_collection
+from cntk2onnx.core import DType, Node
+from cntk2onnx.core.grad import gradients
+from cntk2onnx.core.node import Parameter, topological
+from cntk2onnx.core.primitives.index import Hardmax
+from cntk2onnx.errors import Error, GraphError, UnsupportedError
+from cntk2onnx.export.options import ALL_PARAMETERS, Options, Selector
+from cntk2onnx.export.roles import find_roles
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
+from cntk2onnx.graph.index import GraphIndex
+from cntk2onnx.graph.model import FREE, Function, Kind, Variable
+from cntk2onnx.lowering.boundary import Boundary, Sink, Source
+from cntk2onnx.lowering.idioms import shortcut
+from cntk2onnx.lowering.ops.context import Context
+from cntk2onnx.lowering.ops.layout import SequenceLayout
+from cntk2onnx.lowering.ops.operand import Operand
+from cntk2onnx.lowering.steps import Steps
+from cntk2onnx.lowering.walk import Walk
+from cntk2onnx.passes.rewrite import BEFORE_GRADIENTS, rewrite
+from cntk2onnx_runtime.signature import Encoding
+
+
+class Translation:
+    """Translates on construction. `carried` parameters become state, like those that the graph assigns to."""
+
+    @paused_collection()
+    def __init__(self, root: Function, options: Options, carried: Collection[Variable] = ()) -> None:
+        self.options, self.index, self.boundary = options, GraphIndex(root), Boundary()
+        self.context = Context(training=options.training or bool(options.gradients), streaming=options.streaming)
+        self.roles = find_roles(root, self.index) if options.outputs is None else None
+        self.outputs = self.roles.predictions if self.roles else self.select(options.outputs or ())
+        if options.gradients and self.roles and root.outputs[0] in self.roles.criteria:
+            self.roles, self.outputs = None, list(root.outputs)  # A loss that comes first is what to differentiate.
+        self._cuts = {self.index.resolve(x): x for x in self.select(options.inputs)}
+        self._shapes = {self.index.resolve(self.index.select(key)): tuple(s) for key, s in options.shapes.items()}
+        self._encodings: dict[Variable, Encoding] = {self.index.resolve(x): "dense" for x in self.select(options.dense)}
+        for x in self.select(options.ids):
+            if self._encodings.setdefault(self.index.resolve(x), "ids") != "ids":
+                raise GraphError(f"the input {x.name or x.uid!r} cannot be both dense and token ids")
+
+        self.steps = Steps(self.index, self.outputs, self._cuts, shortcut)
+        walk = Walk(self.index, self.steps, self.context)
+        if options.gradients == ALL_PARAMETERS:
+            self.differentiated = [x for x in self.steps.leaves if x.kind == Kind.PARAMETER and x not in self._cuts]
+        else:
+            self.differentiated = self.select(options.gradients or ())
+        self._differentiated = {self.index.resolve(x) for x in self.differentiated}
+        self._carried = {*walk.assigned(), *carried}
+        self._leaves: dict[Variable, tuple[Node, Operand]] = {}
+        self._check_selections()
+        self.values = walk.run(self.leaf)
+        self.boundary.sinks += [
+            Sink.of("value", x.uid, x.name, self.values[self.index.resolve(x)]) for x in self.outputs
+        ]
+
+    def select(self, selectors: Sequence[Selector]) -> list[Variable]:
+        return [x if isinstance(x, Variable) else self.index.select(x) for x in selectors]
+
+    def _is_fed(self, variable: Variable) -> bool:
+        return variable in self._cuts or variable.kind in (Kind.INPUT, Kind.PLACEHOLDER)
+
+    def _check_selections(self) -> None:
+        fed = dict.fromkeys(filter(self._is_fed, self.steps.leaves))
+        for variable in (*self._cuts, *self._shapes, *self._encodings):
+            if variable not in fed:
+                shown, *inputs = (self._cuts.get(x, x) for x in (variable, *fed))
+                names = ", ".join(repr(x.name or x.uid) for x in inputs) or "none"
+                raise GraphError(f"{shown.name or shown.uid!r} is not an input of the outputs; theirs are {names}")
+        for variable in self._differentiated:
+            if variable.kind == Kind.OUTPUT and variable not in self._cuts:
+                raise GraphError(
+                    f"gradients are for parameters and inputs, and {variable.name or variable.uid!r} is neither"
+                )
+
+    def leaf(self, variable: Variable) -> Operand:
+        return self._leaf(variable)[1]
+
+    def _leaf(self, variable: Variable) -> tuple[Node, Operand]:
+        """Also the node that the variable's gradient is taken for."""
+        if variable not in self._leaves:
+            if self._is_fed(variable):
+                operand = self._input(variable).operand()
+            elif variable.value is None:
+                raise GraphError(f"the {variable.kind.value} {variable.name or variable.uid!r} has no value yet")
+            elif variable in self._carried:
+                operand = self.boundary.carry_over(variable.uid, variable.name, variable.value).operand()
+            elif variable in self._differentiated:
+                operand = Operand.static(
+                    Parameter(variable.value, variable.name or variable.uid, variable.value.dtype)()
+                )
+            else:
+                operand = Operand.static(core.constant(variable.value, name=variable.name))
+            node = operand.value if operand.layout else operand.only_row()
+            if variable in self._differentiated:
+                node = core.identity(node)  # No rewrite looks through it, so all of the gradient arrives here.
+                operand = operand.with_value(node) if operand.layout else Operand.static(node)
+            self._leaves[variable] = node, operand
+        return self._leaves[variable]
+
+    def _input(self, variable: Variable) -> Source:
+        shown = self._cuts.get(variable, variable)
+        typed = self._typed(variable) if variable.kind == Kind.OUTPUT else variable
+        shape = self._shapes.get(variable, typed.shape)
+        if shape is None:
+            raise GraphError(
+                f"the shape of {shown.name or shown.uid!r} is unknown; give it with --shape {shown.uid}=N,..."
+            )
+        if typed.shape is not None and (
+            len(shape) != len(typed.shape) or any(0 < n != m for n, m in zip(typed.shape, shape, strict=True))
+        ):
+            raise GraphError(f"the shape {shape} does not fit {shown.name or shown.uid!r}, which has {typed.shape}")
+        if 0 in shape:
+            raise GraphError(f"the input {shown.name or shown.uid!r} has the shape {shape}, which holds no values")
+        if typed.dtype is not None and typed.dtype.kind != "f":
+            raise UnsupportedError(
+                f"the input {shown.name or shown.uid!r} is {typed.dtype}, a type that CNTK only stores"
+            )
+        axes = (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS) if typed.dynamic_axes is None else typed.dynamic_axes
+        sequence = next((axis.name for axis in axes if axis.kind == AxisKind.SEQUENCE), None)
+        layout = self.boundary.layout(sequence) if axes else None
+        encoding = self._encodings.get(variable, "sparse" if typed.is_sparse and min(shape, default=0) > 0 else "dense")
+        return self.boundary.feed("data", shown.uid, shown.name, layout, shape, typed.dtype or self._dtype(), encoding)
+
+    def _dtype(self) -> DType:
+        """For a placeholder that was saved as an input, without a type."""
+        return next(
+            (x.value.dtype for x in self.steps.leaves if x.kind == Kind.PARAMETER and x.value is not None), core.FLOAT32
+        )
+
+    def _typed(self, cut: Variable) -> Variable:
+        """Files store no types for outputs. Where the op itself cannot be translated, its input tells the axes."""
+        assert cut.owner is not None
+        for variable in (cut, *cut.owner.inputs):
+            try:
+                upstream = Translation(self.index.root, Options(outputs=[variable]))
+            except Error:
+                continue
+            shape, dtype, axes = type_of(upstream.values[self.index.resolve(variable)])
+            if variable is cut or axes:
+                return replace(cut, shape=shape if variable is cut else cut.shape, dtype=dtype, dynamic_axes=axes)
+        return cut
+
+    def optimize(self) -> None:
+        """The rewrites that make differentiation cheaper. State must have been given out before."""
+        keys = list(self._leaves)
+        nodes = self.boundary.transform(
+            lambda roots: rewrite(roots, BEFORE_GRADIENTS), [self._leaves[x][0] for x in keys]
+        )
+        self._leaves = {x: (node, self._leaves[x][1]) for x, node in zip(keys, nodes, strict=True)}
+
+    def give_out_state(self) -> None:
+        """Adds the inputs and outputs for what the ops carry from one call to the next."""
+        boundary, context = self.boundary, self.context
+        for source in [source for source in boundary.sources if source.role == "state"]:
+            value = core.cast(context.assigned.get(source.id, source.leaves["values"]), source.dtype)
+            boundary.sinks.append(Sink("state", source.id, source.name, None, value))
+        for uid, given in context.resumed.items():
+            shape, layout = given.shape[1:], boundary.layout(None)
+            empty = np.zeros([0, *(n for n in shape if isinstance(n, int))], given.dtype)
+            boundary.sources.append(
+                Source("state", uid, "", layout, shape, given.dtype, {"values": given}, default=empty, recurrent=True)
+            )
+            boundary.sinks.append(Sink("state", uid, "", layout, context.suspended[uid], recurrent=True))
+        if context.saved_rng:
+            saved = next(iter(context.saved_rng.values()))
+            boundary.sources.append(
+                Source("rng", "rng", "rng", None, (2,), core.INT64, {"values": context.rng}, initial=saved)
+            )
+            advance = core.constant([0, 1], core.INT64)  # Each offset names a stream of its own.
+            boundary.sinks.append(Sink("rng", "rng", "rng", None, context.rng + advance))
+
+    def gradients(self, seed: Node) -> list[Sink]:
+        """The gradient of the first output, weighted by `seed`, for each differentiated variable."""
+        output = self.boundary.sinks[0].value
+        leaves = [self._leaf(self.index.resolve(x)) for x in self.differentiated]
+        sources = [node for node, _ in leaves]
+        found = gradients(output, seed, sources)
+        if not any(found):
+            cut = [node for node in topological([output]) if isinstance(node.primitive, Hardmax)]
+            if set(sources) & set(topological(cut)):
+                raise GraphError("Hardmax has no gradient, and it cuts off every variable whose gradient was asked for")
+        sinks = []
+        for variable, (node, operand), g in zip(self.differentiated, leaves, found, strict=True):
+            sink = Sink.of("gradient", variable.uid, f"{variable.name or variable.uid}_gradient", operand)
+            sinks.append(replace(sink, value=g or core.full(node.shape, 0, node.dtype)))
+        return sinks
+
+    def feed_output_gradient(self) -> Node:
+        first = self.boundary.sinks[0]
+        shape = first.value.shape[1:] if first.layout else first.value.shape
+        layout = first.layout
+        if isinstance(layout, SequenceLayout) and layout != self.boundary.axes.get(layout.axis):
+            layout = self.boundary.layout(f"{layout.axis} of the output")
+        elif layout is not None and not isinstance(layout, SequenceLayout) and layout.batch is not self.boundary.batch:
+            layout = replace(layout, batch=core.symbol("rows"))
+        free = [n if isinstance(n, int) else FREE for n in shape]
+        source = self.boundary.feed(
+            "output_gradient", first.id, f"{first.name or first.id}_gradient", layout, free, first.value.dtype
+        )
+        seed = source.leaves["values"]
+        if isinstance(layout, SequenceLayout) and first.lengths is not None and layout != first.layout:
+            seed = core.require(
+                seed,
+                core.all_true(core.equal(layout.lengths, first.lengths)),
+                "the gradient must have the lengths of the output",
+            )
+        return core.reshape(seed, first.value.shape)
+
+
+def type_of(x: Operand) -> tuple[tuple[int, ...], DType, tuple[Axis, ...]]:
+    """The shape, data type and dynamic axes of a variable with this value."""
+    axes = () if x.layout is None else (BATCH_AXIS,)
+    sequence = (Axis.sequence(x.layout.axis),) if isinstance(x.layout, SequenceLayout) else ()
+    return tuple(n if isinstance(n, int) else FREE for n in x.shape), x.dtype, axes + sequence

@@ -1,0 +1,70 @@
+"""Where is several times slower than arithmetic, and CNTK spells many activations with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cntk2onnx.core.emit import Emitted, Emitter
+from cntk2onnx.core.node import FLOAT64, Gradients, Node, redirect, topological
+from cntk2onnx.core.primitives.math import (
+    Elementwise,
+    cast,
+    gate,
+    greater,
+    guarded_power,
+    guarded_sqrt,
+    less,
+    minimum,
+    multiply,
+    relu,
+    where,
+)
+from cntk2onnx.core.primitives.move import is_full_of
+from cntk2onnx.core.primitives.trigonometry import acos, asin, atanh
+
+
+def leaky_relu(node: Node, sole: Callable[[Node], bool]) -> Node | None:
+    """`slope * x if x < 0 else x`."""
+    if node.primitive is not where:
+        return None
+    condition, below, x = node.inputs
+    if condition.primitive is not less or condition.inputs[0] is not x or not is_full_of(condition.inputs[1], 0):
+        return None
+    if below.primitive is not multiply or x not in below.inputs or node.shape != x.shape or x.dtype == FLOAT64:
+        return None
+    return _prelu(x, below.inputs[below.inputs[0] is x])
+
+
+def _emit_prelu(op: Emitter, x: Node, slope: Node) -> Emitted:
+    if slope.array is not None and slope.array.size == 1:
+        return op.LeakyRelu(x, alpha=slope.array.item())
+    return relu(x) + slope * minimum(x, 0)  # PRelu is five times slower.
+
+
+def _prelu_slopes(g: Node, y: Node, x: Node, slope: Node) -> Gradients:
+    below = cast(less(x, 0), x.dtype)
+    return g * ((1 - below) + slope * below), gate(g, -x) * minimum(x, 0)
+
+
+_prelu = Elementwise(_emit_prelu, lambda x, slope: np.where(x < 0, slope * x, x), _prelu_slopes)
+_STEEP = (guarded_sqrt, guarded_power, asin, acos, atanh)
+
+
+def multiply_gates(roots: Sequence[Node]) -> list[Node]:
+    """A ReLU must select its gradient only to stop an infinite one, which needs an op with an infinite slope."""
+    order = topological(roots)
+    if any(node.primitive in _STEEP for node in order):
+        return list(roots)
+    gates = [node for node in order if node.primitive is gate]
+    return redirect(roots, {x: x.inputs[0] * _is_open(x.inputs[1]) for x in gates})
+
+
+def _emit_is_open(op: Emitter, y: Node) -> Emitted:
+    if y.dtype == FLOAT64:
+        return cast(greater(y, 0), y.dtype)
+    return op.HardSigmoid(y, alpha=float(np.finfo(np.float32).max), beta=0.0)  # One pass, and 1 for any normal number.
+
+
+_is_open = Elementwise(_emit_is_open, lambda y: y > 0)
