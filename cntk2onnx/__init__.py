@@ -1,6 +1,7 @@
 """Converts trained CNTK models to ONNX, without CNTK.
 
-Names load on first use, so that importing the package and `cntk2onnx --help` stay quick.
+Names load on first use, so that importing the package and `cntk2onnx --help` stay quick. Any name that is not the
+converter's own is that of the `cntk` package, so `import cntk2onnx as C` works like `import cntk as C`.
 """
 
 from __future__ import annotations
@@ -10,16 +11,13 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cntk import *  # noqa: F403
     from cntk2onnx.api import convert as convert
-    from cntk2onnx.building.names import *  # noqa: F403
     from cntk2onnx.errors import Error as Error
     from cntk2onnx.errors import FormatError as FormatError
     from cntk2onnx.errors import GraphError as GraphError
     from cntk2onnx.errors import UnsupportedError as UnsupportedError
     from cntk2onnx.execution.session import Session as Session
-    from cntk2onnx.learners import *  # noqa: F403
-    from cntk2onnx.train import *  # noqa: F403
-    from cntk2onnx.user import *  # noqa: F403
     from cntk2onnx_runtime import PackedValue as PackedValue
 
 _HOMES = {
@@ -29,23 +27,27 @@ _HOMES = {
     "GraphError": "cntk2onnx.errors",
     "UnsupportedError": "cntk2onnx.errors",
     "PackedValue": "cntk2onnx_runtime",
-    "Session": "cntk2onnx.session",
+    "Session": "cntk2onnx.execution.session",
 }
-_CNTK_NAMES = ("cntk2onnx.building.names", "cntk2onnx.learners", "cntk2onnx.train", "cntk2onnx.user")
 
 
-def _public_names(home: str) -> list[str]:
-    module = importlib.import_module(home)
-    return getattr(module, "__all__", None) or [name for name in dir(module) if not name.startswith("_")]
+def _is_submodule(name: str) -> bool:
+    return importlib.util.find_spec(f"{__name__}.{name}") is not None
+
+
+def __dir__() -> list[str]:
+    library = (name for name in dir(importlib.import_module("cntk")) if not name.startswith("_"))
+    return [*_HOMES, *(name for name in library if name not in _HOMES and not _is_submodule(name))]
 
 
 def __getattr__(name: str) -> Any:
     if name == "__all__":
-        return [*_HOMES, *(each for home in _CNTK_NAMES for each in _public_names(home))]
+        return __dir__()
     if name.isidentifier() and not name.startswith("_"):
-        if name not in _HOMES and importlib.util.find_spec(f"{__name__}.{name}"):
+        # `from cntk2onnx import core` asks here first, and must not get `cntk.core`.
+        if name not in _HOMES and _is_submodule(name):
             return importlib.import_module(f"{__name__}.{name}")
-        if home := _HOMES.get(name) or next((each for each in _CNTK_NAMES if name in _public_names(each)), None):
-            value = globals()[name] = getattr(importlib.import_module(home), name)
-            return value
+        home = importlib.import_module(_HOMES.get(name, "cntk"))
+        if hasattr(home, name):
+            return globals().setdefault(name, getattr(home, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import onnx
 
 from cntk2onnx.backend import onnx_file
-from cntk2onnx.building import running, variables
 from cntk2onnx.collector import paused_collection
 from cntk2onnx.core.primitives.foreign import python_calls
 from cntk2onnx.errors import Error, UnsupportedError
@@ -21,13 +20,13 @@ from cntk2onnx.export.options import Selector as PlainSelector
 from cntk2onnx.export.pipeline import complete, emit, interface_of
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.edit import combine
+from cntk2onnx.graph.handle import Handle, node_of, variable_behind, variables_behind
 from cntk2onnx.graph.model import Function
 from cntk2onnx.lowering.ops.user import ways_out
 from cntk2onnx.lowering.translation import Translation
 
-Graph = running.Runnable | variables.Variable
-Model = str | os.PathLike[str] | Function | Graph
-Selector = PlainSelector | Graph
+Model = str | os.PathLike[str] | Function | Handle
+Selector = PlainSelector | Handle
 
 
 def root_of(model: Model) -> Function:
@@ -35,14 +34,18 @@ def root_of(model: Model) -> Function:
         return read_model(model)
     if isinstance(model, Function):
         return model
-    root = model.node if isinstance(model, running.Runnable) else combine(running.variables_of(model))
+    nodes = [node_of(each) for each in (model if isinstance(model, list | tuple) else [model])]
+    if len(nodes) == 1 and isinstance(nodes[0], Function):
+        root = nodes[0]
+    else:
+        root = combine([x for node in nodes for x in variables_behind(node)])
     prepare(root)
     return root
 
 
 def _listed(selectors: Selector | Sequence[Selector]) -> Sequence[PlainSelector]:
     items = selectors if isinstance(selectors, Sequence) and not isinstance(selectors, str) else [selectors]
-    return [x for item in items for x in (running.variables_of(item) if isinstance(item, Graph) else [item])]
+    return [x for item in items for x in ([item] if isinstance(item, str) else variables_behind(item))]
 
 
 def convert(
@@ -98,7 +101,7 @@ def convert(
         keep_sequence_axis=keep_sequence_axis,
         ids=_listed(ids),
         dense=_listed(dense),
-        shapes={key if isinstance(key, str) else running.variable_of(key).uid: s for key, s in (shapes or {}).items()},
+        shapes={key if isinstance(key, str) else variable_behind(key).uid: s for key, s in (shapes or {}).items()},
         rename=rename or {},
         batch_size=batch_size,
         streaming=streaming,

@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 
-RECORDED = os.path.join(os.path.dirname(__file__), "building", "recorded.npz")
+RECORDED = os.path.join(os.path.dirname(__file__), "library", "building", "recorded.npz")
 
 
 def wave(shape, phase=0.0):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from cntk2onnx import core
 from cntk2onnx.core import Node
@@ -13,12 +15,30 @@ from cntk2onnx.export.options import Options
 from cntk2onnx.export.pipeline import complete
 from cntk2onnx.graph.edit import combine, label, make_uids_unique
 from cntk2onnx.graph.model import Kind, Variable
-from cntk2onnx.learners.learner import Learner
 from cntk2onnx.lowering.boundary import Sink
 from cntk2onnx.lowering.translation import Translation
 
 SWEEP_END = Variable(Kind.INPUT, "sweep_end", "sweep_end", (), core.INT64, ())
 """1 for the last minibatch of a sweep. A step has this input only if a schedule counts sweeps."""
+
+
+class UpdateRule(Protocol):
+    """What a training step needs from a learner."""
+
+    @property
+    def state(self) -> list[Variable]: ...
+
+    @property
+    def counts_sweeps(self) -> bool: ...
+
+    def update_nodes(
+        self,
+        current: Callable[[Variable], Node],
+        gradients: Mapping[Variable, Node],
+        rows: Mapping[Variable, Node],
+        samples: Node,
+        sweep_end: Node,
+    ) -> dict[Variable, Node]: ...
 
 
 @dataclass(frozen=True)
@@ -27,7 +47,7 @@ class Step(Request):
 
     criteria: int = 1
     """The first of `outputs` is the loss, and the second is the metric if there are two."""
-    learners: tuple[Learner, ...] = ()
+    learners: tuple[UpdateRule, ...] = ()
     forms: tuple[object, ...] = ()
     """The learners' forms, which tell this step from one made before a learning rate was reset."""
 

@@ -1,0 +1,36 @@
+"""CNTK 2.7's Python library, on ONNX Runtime."""
+
+# ruff: noqa: F403
+
+from cntk import axis as axis
+from cntk import device as device
+from cntk import initializer as initializer
+from cntk import learners as learners
+from cntk import logging as logging
+from cntk import losses as losses
+from cntk import metrics as metrics
+from cntk import ops as ops
+from cntk import random as random
+from cntk import train as train
+from cntk import variables as variables
+from cntk._building.function import BlockFunction as BlockFunction
+from cntk._building.function import Function as Function
+from cntk._building.function import ModelFormat as ModelFormat
+from cntk._building.function import load_model as load_model
+from cntk._user import *
+from cntk.axis import Axis as Axis
+from cntk.core import Value as Value
+from cntk.device import *
+from cntk.initializer import *
+from cntk.learners import *
+from cntk.losses import *
+from cntk.metrics import *
+from cntk.ops import *
+from cntk.ops import sequence as sequence
+from cntk.train import *
+from cntk.variables import Constant as Constant
+from cntk.variables import FreeDimension as FreeDimension
+from cntk.variables import InferredDimension as InferredDimension
+from cntk.variables import Parameter as Parameter
+from cntk.variables import Variable as Variable
+from cntk2onnx.graph.edit import CloneMethod as CloneMethod

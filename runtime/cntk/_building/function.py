@@ -1,0 +1,340 @@
+"""`Function`: a graph, or one op of it, as scripts see it."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import cntk
+from cntk._building import search
+from cntk._building.operators import Operators
+from cntk._building.running import Runnable, variable_of, variables_of
+from cntk.axis import Axis
+from cntk.variables import Constant, Parameter, Variable, input_variable, placeholder
+from cntk2onnx.api import convert
+from cntk2onnx.errors import Error, GraphError, UnsupportedError
+from cntk2onnx.execution.program import prepare
+from cntk2onnx.formats.load import read_model
+from cntk2onnx.formats.v2.schema import RANDOM_OPS
+from cntk2onnx.formats.v2.writer import write_model
+from cntk2onnx.graph import edit, model
+from cntk2onnx.graph.axis import Axis as PlainAxis
+from cntk2onnx.graph.edit import CloneMethod
+from cntk2onnx.lowering.infer import forget_types, infer_types, is_bound, note_edit
+from cntk2onnx.lowering.ops.user import deserializers
+
+
+class ModelFormat(enum.Enum):
+    CNTKv2 = 0
+    ONNX = 1
+
+
+class Function(Operators, Runnable):
+    """Ops and `load_model` give a composite: the whole graph under an op. `root_function` is that op alone.
+
+    As a decorator it turns a Python function into a graph with a placeholder for each argument. Attributes that it
+    lacks are looked up among the names of its nodes, and then on its output.
+    """
+
+    _composite = True
+
+    def __init__(self, body: Callable[..., Any]) -> None:
+        self.node = _traced(body).node
+
+    @staticmethod
+    def of(node: model.Function, composite: bool = True) -> Function:
+        """The object for a function of the plain graph."""
+        function = object.__new__(Function)
+        function.node, function._composite = node, composite
+        return function
+
+    @staticmethod
+    def load(
+        model: str | os.PathLike[str], device: object = None, format: ModelFormat = ModelFormat.CNTKv2
+    ) -> Function:
+        """Reads a model file in either of CNTK's formats."""
+        if format != ModelFormat.CNTKv2:
+            raise UnsupportedError("an ONNX file cannot be loaded as a graph; run it with cntk2onnx.Session")
+        root = read_model(model)
+        edit.reserve_uids(root)
+        if deserializers:
+            cntk._user.registration.deserialize_user_functions(root)
+        return Function.of(root)
+
+    @staticmethod
+    def register_udf_deserialize_callback(op_name: str, callback: Callable[..., Any]) -> None:
+        cntk.register_udf_deserialize_callback(op_name, callback)
+
+    def save(self, filename: str | os.PathLike[str], format: ModelFormat = ModelFormat.CNTKv2) -> None:
+        """Writes a v2 file that CNTK loads, with the current values and random state. A failure changes nothing."""
+        if format == ModelFormat.ONNX:
+            convert(self, filename, outputs=self.outputs)
+            return
+        prepare(self.node)
+        infer_types(self.node.outputs)
+        write_model(self.node, filename)
+
+    def restore(self, filename: str | os.PathLike[str]) -> None:
+        """Takes the values of parameters and constants from a saved graph of the same structure."""
+        ours, saved = (
+            [x for x in search.leaves(root) if x.kind in edit.STORED] for root in (self.node, read_model(filename))
+        )
+        if [(x.kind, x.shape, x.dtype) for x in ours] != [(x.kind, x.shape, x.dtype) for x in saved]:
+            raise GraphError(f"{os.fspath(filename)} does not have the parameters and constants of this function")
+        for variable, source in zip(ours, saved, strict=True):
+            variable.value = source.value
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.node.name = name
+        for output in self.node.outputs:
+            if output.owner is self.node:
+                output.name = name
+
+    @property
+    def uid(self) -> str:
+        return self.node.uid
+
+    @property
+    def op_name(self) -> str:
+        return self.node.op if self.node.block is None else self.node.block.op_name
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        def shown(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(shown, value))
+            return Axis(value) if isinstance(value, PlainAxis) else value
+
+        return {key: shown(value) for key, value in self.node.attributes.items()}
+
+    def set_attribute(self, name: str, value: float) -> None:
+        """Changes the `dropoutRate` or the `rngSeed` of a random op."""
+        if name == "dropoutRate" and self.node.op == "Dropout" and 0 <= value < 1:
+            self.node.attributes[name] = float(value)
+        elif name == "rngSeed" and self.node.op in RANDOM_OPS:
+            self.node.attributes |= {name: int(value) % 2**64, "rngOffset": 0}
+        else:
+            raise GraphError(f"cannot set {name} to {value} on {self.op_name}")
+
+    @property
+    def is_composite(self) -> bool:
+        return self._composite
+
+    @property
+    def is_primitive(self) -> bool:
+        return not self._composite
+
+    @property
+    def root_function(self) -> Function:
+        return Function.of(self.node, composite=False)
+
+    @property
+    def is_block(self) -> bool:
+        return self.node.block is not None
+
+    def _block(self) -> model.Block:
+        if self.node.block is None:
+            raise GraphError(f"{self.op_name} is not a block")
+        search.inside_of(self.node)
+        return self.node.block
+
+    @property
+    def block_root(self) -> Function:
+        return Function.of(self._block().root, composite=False)
+
+    @property
+    def block_arguments_mapping(self) -> list[tuple[Variable, Variable]]:
+        """Each placeholder of the block, with the outer variable that it stands for."""
+        pairs = zip(self._block().placeholders, self.node.inputs, strict=True)
+        return [(Variable.of(inner), Variable.of(outer)) for inner, outer in pairs]
+
+    @property
+    def outputs(self) -> tuple[Variable, ...]:
+        return tuple(map(Variable.of, self.node.outputs))
+
+    @property
+    def output(self) -> Variable:
+        return Variable.of(variable_of(self))
+
+    @property
+    def inputs(self) -> tuple[Variable, ...]:
+        """All leaves of a composite, or the operands of a single op."""
+        return tuple(map(Variable.of, (search.leaves if self._composite else search.direct_inputs)(self.node)))
+
+    @property
+    def arguments(self) -> tuple[Variable, ...]:
+        return tuple(x for x in self.inputs if x.node.kind not in edit.STORED)
+
+    signature = arguments
+
+    @property
+    def placeholders(self) -> tuple[Variable, ...]:
+        return tuple(x for x in self.inputs if x.is_placeholder)
+
+    def _inputs_as_stored(self) -> Iterable[Variable]:
+        """CNTK lists stored values with the weight of a product before its operand, unlike `inputs`."""
+        return map(Variable.of, search.leaves(self.node, python_order=False)) if self._composite else self.inputs
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(x for x in self._inputs_as_stored() if isinstance(x, Parameter))
+
+    @property
+    def constants(self) -> tuple[Constant, ...]:
+        return tuple(x for x in self._inputs_as_stored() if isinstance(x, Constant))
+
+    def find_all_with_name(self, name: str, depth: int = 0) -> list[Any]:
+        """The ops and leaves of this name, down to `depth` levels of blocks, or all levels for -1."""
+        return [wrap(node) for node in search.nodes(self.node, depth) if node.name == name]
+
+    def find_by_name(self, name: str, depth: int = 0) -> Any:
+        """The only op or leaf of this name, or None."""
+        found = self.find_all_with_name(name, depth)
+        if len(found) > 1:
+            raise GraphError(f"{len(found)} nodes are named {name!r}; find_all_with_name returns them all")
+        return found[0] if found else None
+
+    def replace_placeholders(self, substitutions: Mapping[Any, Any]) -> Function:
+        """Binds placeholders in place, and returns this function. It closes a loop if they lie behind a delay."""
+        replacements = _plain_map(substitutions)
+        if bound := [x for x in replacements if x.kind == model.Kind.PLACEHOLDER and is_bound(x)]:
+            raise GraphError(f"{edit.label(bound[0])} already belongs to a block")
+        former = edit.replace_placeholders(self.node, replacements)
+        note_edit()
+        try:
+            infer_types(self.node.outputs)
+        except Error:
+            edit.set_inputs(former)
+            forget_types(self.node, settled=True)
+            raise
+        self._programs.clear()
+        return self
+
+    def replace_placeholder(self, substitution: Any) -> Function:
+        """Binds the only placeholder."""
+        placeholders = self.placeholders
+        if len(placeholders) != 1:
+            raise GraphError(f"the function has {len(placeholders)} placeholders, not one")
+        return self.replace_placeholders({placeholders[0]: substitution})
+
+    def update_signature(self, *shapes: Any, **named_shapes: Any) -> None:
+        """Replaces the placeholders with inputs of these shapes."""
+        given = self.argument_map(*shapes, **named_shapes).items()
+        self.replace_placeholders({x: input_variable(shape, name=x.name) for x, shape in given if shape is not None})
+
+    def clone(self, method: CloneMethod | str, substitutions: Mapping[Any, Any] | None = None) -> Function:
+        """A copy of the graph in which each key of `substitutions`, a leaf or an inner node, is replaced."""
+        replacements = _plain_map(substitutions or {})
+        cloner = edit.Cloner(CloneMethod(method), replacements)
+        root = cloner.clone(self.node)
+        for unused in replacements.keys() - cloner.substituted:
+            warnings.warn(f"{edit.label(unused)} is not part of the clone, so it was not replaced", stacklevel=2)
+        if replacements:
+            infer_types(root.outputs)
+        return Function.of(root)
+
+    def argument_map(self, *args: Any, **kwargs: Any) -> dict[Variable, Any]:
+        """Pairs the arguments with what is given for them by position or by name."""
+        wanted = self._arguments()
+        given = dict(zip(wanted, args, strict=False)) | {self._argument(name): x for name, x in kwargs.items()}
+        if not len(given) == len(args) + len(kwargs) == len(wanted):
+            names = ", ".join(x.name or x.uid for x in wanted)
+            raise TypeError(f"the function takes one value for each of ({names}), and got {len(args) + len(kwargs)}")
+        return {Variable.of(x): value for x, value in given.items()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """On variables, a clone that shares the parameters. On data, the value of each output."""
+        given = self.argument_map(*args, **kwargs)
+        if any(isinstance(x, Operators) for x in given.values()):
+            operands = {key: x if isinstance(x, Operators) else Constant(x) for key, x in given.items()}
+            return self.clone(CloneMethod.share, operands)
+        results = self.forward(given)[1]
+        return results.unwrapped() if len(self.outputs) == 1 else tuple(results[x] for x in self.outputs)
+
+    def __rshift__(self, other: Any) -> Any:
+        """`f >> g` is g applied to the outputs of f."""
+        if isinstance(other, tuple):
+            outputs = self.outputs * len(other) if len(self.outputs) == 1 else self.outputs
+            return cntk.combine([each(x) for each, x in zip(other, outputs, strict=True)])
+        return other(self) if len(self.outputs) == 1 else other(*self.outputs)
+
+    def __lshift__(self, other: Any) -> Any:
+        return self(other)
+
+    def __getitem__(self, index: Any) -> Any:
+        """One of several outputs, or a slice of the only one."""
+        return self.outputs[index] if len(self.node.outputs) > 1 else super().__getitem__(index)
+
+    def __iter__(self) -> Any:
+        return iter(self.outputs) if len(self.node.outputs) > 1 else super().__iter__()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "node":
+            raise AttributeError(name)
+        if hasattr(Variable, name):
+            if len(self.node.outputs) == 1:
+                return getattr(self.output, name)
+            raise AttributeError(f"the function has {len(self.node.outputs)} outputs; ask one of them for its {name}")
+        # The innermost scope comes first, so that `layer.W` is this layer's weight and not an earlier one's.
+        scopes = [(self.block_root, 0), (self.block_root, 1)] if self.is_block else []
+        for scope, depth in [*scopes, (self, 0), (self, 1)]:
+            if found := scope.find_all_with_name(name, depth):
+                if len(found) > 1:
+                    raise AttributeError(f"{len(found)} nodes are named {name!r}; find_all_with_name returns them all")
+                return found[0]
+        if len(self.node.outputs) == 1 and hasattr(self.output, name):
+            return getattr(self.output, name)
+        raise AttributeError(f"the function has no attribute or node named {name!r}")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Function) and self.node is other.node
+
+    def __hash__(self) -> int:
+        return hash(self.node)
+
+    def __repr__(self) -> str:
+        arguments, outputs = (", ".join(map(repr, variables)) for variables in (self.arguments, self.outputs))
+        return f"{f'Composite({self.op_name})' if self._composite else self.op_name}: {arguments} -> {outputs}"
+
+
+load_model = Function.load
+
+
+def wrap(node: model.Function | model.Variable) -> Function | Variable:
+    return Function.of(node, composite=False) if isinstance(node, model.Function) else Variable.of(node)
+
+
+def _plain_map(substitutions: Mapping[Any, Any]) -> dict[model.Variable, model.Variable]:
+    if not isinstance(substitutions, Mapping):
+        raise TypeError(f"substitutions are a dictionary, not {type(substitutions).__name__}")
+    return {variable_of(old): variable_of(new) for old, new in substitutions.items()}
+
+
+def _traced(body: Callable[..., Any], op_name: str = "", name: str = "") -> Function:
+    """Runs `body` on placeholders. The result takes its arguments in the order of the Python function's."""
+    names = [p.name for p in inspect.signature(body).parameters.values() if p.default is p.empty]
+    inner, outer = ([placeholder(name=each) for each in names] for _ in range(2))
+    returned = body(*inner)
+    result = returned if isinstance(returned, Function) else Function.of(edit.combine(variables_of(returned)))
+    if op_name:
+        return cntk.as_block(result, list(zip(inner, outer, strict=True)), op_name, name)
+    if result.placeholders == tuple(inner):
+        return result
+    through = [placeholder(name=each) for each in names]
+    ordered = cntk.as_block(cntk.combine(through), list(zip(through, outer, strict=True)), "Tuple")
+    used = result.placeholders
+    return result.replace_placeholders({x: y for x, y in zip(inner, ordered.outputs, strict=True) if x in used})
+
+
+def BlockFunction(op_name: str, name: str) -> Callable[[Callable[..., Any]], Function]:
+    """Like `Function` as a decorator, with the graph wrapped in a block."""
+    return lambda body: _traced(body, op_name, name)

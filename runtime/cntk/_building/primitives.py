@@ -1,0 +1,125 @@
+"""What every builder uses: operands from plain numbers, and new ops and blocks with their types inferred."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cntk._building.function import Function
+from cntk._building.operators import Operators
+from cntk._building.running import variable_of
+from cntk.variables import Constant, Variable, as_array
+from cntk2onnx.errors import Error, GraphError
+from cntk2onnx.formats.v2.schema import SECOND_OUTPUT_SUFFIXES
+from cntk2onnx.graph import edit, model
+from cntk2onnx.graph.model import Kind
+from cntk2onnx.lowering.infer import forget_types, infer_types, is_bound
+
+Tensor: TypeAlias = Operators | ArrayLike
+"""A variable, a function with one output, or numbers, which become a constant."""
+Attributes: TypeAlias = Mapping[str, Any] | None
+
+_seeds = itertools.count()
+
+
+def operands(*values: Tensor, keep_precision: bool = False) -> list[Variable]:
+    """Numbers take the type of the variables beside them. Alone they are float32, unless an array may keep its own."""
+    nodes = {i: variable_of(x) for i, x in enumerate(values) if isinstance(x, Operators)}
+    infer_types(nodes.values())
+    dtypes = [x.dtype for x in nodes.values() if x.dtype is not None]
+    if keep_precision and not dtypes:
+        dtypes = [x.dtype for x in values if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
+    dtype = max(dtypes, key=lambda each: each.itemsize, default=None)
+    return [
+        Variable.of(nodes[i]) if isinstance(x, Operators) else Constant(as_array(x, dtype), dtype=dtype)
+        for i, x in enumerate(values)
+    ]
+
+
+def alike(*values: Tensor) -> list[Variable]:
+    return operands(*values, keep_precision=True)
+
+
+def known_shape(x: Tensor, op: str) -> tuple[int, ...]:
+    shape = operands(x)[0].node.shape
+    if shape is None:
+        raise GraphError(f"{op} needs the shape of its operand; give the placeholder a shape")
+    return shape
+
+
+def random_state(seed: int | None) -> dict[str, int]:
+    """Without a seed, each op gets the next one of a fixed series, so a script draws the same on every run."""
+    return {"rngSeed": next(_seeds) if seed is None else int(seed) % 2**64, "rngOffset": 0}
+
+
+def primitive(op: str, *inputs: Tensor, name: str = "", attributes: Attributes = None, outputs: int = 1) -> Function:
+    nodes = [x.node for x in operands(*inputs)]
+    dtypes = {x.dtype.name for x in nodes if x.dtype is not None and x.kind != Kind.CONSTANT}
+    if len(dtypes) > 1 and op not in ("BatchNormalization", "ReconcileDynamicAxis"):
+        raise GraphError(f"{op}: its operands have the types {' and '.join(sorted(dtypes))}; cast one")
+    function = edit.new_function(op, nodes, attributes, _checked(name), outputs)
+    if name and outputs > 1:
+        function.outputs[1].name += SECOND_OUTPUT_SUFFIXES.get(op, "")
+    infer_types(function.outputs)
+    return Function.of(function)
+
+
+def binary(op: str, left: Tensor, right: Tensor, name: str = "", attributes: Attributes = None) -> Function:
+    return primitive(op, *on_same_axes(left, right, open_too=True), name=name, attributes=attributes)
+
+
+def on_same_axes(*values: Tensor, open_too: bool = False) -> list[Tensor]:
+    """Repeats a value per sequence for each frame of another operand, which CNTK needs spelled out.
+
+    With `open_too`, so is a value whose axes are not known yet, as in CNTK's binary ops.
+    """
+    variables = alike(*values)
+    sequence = next((x for x in variables if len(x.node.dynamic_axes or ()) == 2), None)
+    repeated = [open_too if x.node.dynamic_axes is None else len(x.node.dynamic_axes) == 1 for x in variables]
+    return [
+        primitive("ReconcileDynamicAxis", x, sequence) if sequence and repeat else x
+        for x, repeat in zip(variables, repeated, strict=True)
+    ]
+
+
+def block(
+    op_name: str, inside: Callable[..., Any], *inputs: Tensor, name: str = "", attributes: Attributes = None
+) -> Function:
+    """A block around `inside`, which is called with a placeholder for each input."""
+    outer = [x.node for x in operands(*inputs)]
+    inner = [edit.new_leaf(Kind.PLACEHOLDER, dtype=None if x.kind == Kind.CONSTANT else x.dtype) for x in outer]
+    result = inside(*map(Variable.of, inner))
+    root = result.node if isinstance(result, Function) else edit.combine([variable_of(result)])
+    return bound_block(root, list(zip(inner, outer, strict=True)), op_name, name, attributes)
+
+
+def bound_block(
+    root: model.Function,
+    bindings: Sequence[tuple[model.Variable, model.Variable]],
+    op_name: str,
+    name: str,
+    attributes: Attributes = None,
+) -> Function:
+    if len(dict(bindings)) < len(bindings):
+        raise GraphError(f"block {op_name!r} binds a placeholder twice")
+    if any(is_bound(inner) for inner, _ in bindings):
+        # An inside belongs to one block only, because its types are that block's.
+        cloner = edit.Cloner(edit.CloneMethod.share, {})
+        root, bindings = cloner.clone(root), [(cloner.copy_of(inner), outer) for inner, outer in bindings]
+    function = edit.as_block(root, dict(bindings), op_name, _checked(name), attributes)
+    forget_types(root)
+    try:
+        infer_types(function.outputs)
+    except Error as error:
+        raise type(error)(f"{op_name}{f' {name!r}' if name else ''}: {error}") from None
+    return Function.of(function)
+
+
+def _checked(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a name is a string, not {name!r:.80}; are the arguments in the right order?")
+    return name

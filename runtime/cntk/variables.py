@@ -1,0 +1,285 @@
+"""Inputs, placeholders, parameters, constants and outputs, as scripts see them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+import cntk
+from cntk._building.operators import Operators
+from cntk.axis import Axis, plain_dynamic_axes
+from cntk2onnx.errors import GraphError
+from cntk2onnx.formats.v2.schema import UNKNOWN_SHAPE
+from cntk2onnx.graph import model
+from cntk2onnx.graph.edit import label, new_leaf
+from cntk2onnx.graph.model import FREE, INFERRED, Kind
+from cntk2onnx.lowering.infer import infer_types, note_edit
+
+if TYPE_CHECKING:
+    from cntk._building.function import Function
+
+InferredDimension = INFERRED
+FreeDimension = FREE
+
+ShapeLike: TypeAlias = int | Sequence[int]
+Initializer: TypeAlias = Callable[[tuple[int, ...]], NDArray[Any]]
+
+_BATCH = (Axis.default_batch_axis(),)
+_SEQUENCES = Axis.default_input_variable_dynamic_axes()
+
+
+def as_ints(values: ShapeLike) -> tuple[int, ...]:
+    return tuple(map(operator.index, np.atleast_1d(np.asarray(values, object))))
+
+
+def as_shape(shape: ShapeLike) -> tuple[int, ...]:
+    sizes = as_ints(shape)
+    if any(n < 1 and n not in (INFERRED, FREE) for n in sizes):
+        raise GraphError(f"a size is positive, InferredDimension or FreeDimension, but the shape is {sizes}")
+    return sizes
+
+
+def as_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
+    """CNTK computes in floating point only, so integers become float32. Its name for that type is "float"."""
+    result = np.dtype(np.float32 if dtype is None or (isinstance(dtype, str) and dtype == "float") else dtype)
+    if result.kind not in "biuf":
+        raise TypeError(f"values must be numbers, not {result}")
+    return result if result.kind == "f" else np.dtype(np.float32)
+
+
+def as_array(value: ArrayLike, dtype: DTypeLike | None) -> NDArray[Any]:
+    """Always a copy. A graph's arrays are replaced and never written into, which is how `eval` notices a change."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or not array.size:
+        raise TypeError(f"expected a variable, a function or numbers, not {value!r:.80}")
+    return array.astype(as_dtype(dtype), order="C")
+
+
+class Variable(Operators):
+    """A value in a graph. Two objects for the same value are equal, so either is a key of the same dictionary."""
+
+    node: model.Variable
+
+    def __init__(
+        self,
+        shape: ShapeLike,
+        dtype: DTypeLike | None = None,
+        needs_gradient: bool = False,
+        is_sparse: bool = False,
+        dynamic_axes: Axis | Sequence[Axis] = _SEQUENCES,
+        name: str = "",
+    ) -> None:
+        self.node = new_leaf(Kind.INPUT, name, shape=as_shape(shape), dtype=as_dtype(dtype))
+        self.node.dynamic_axes = plain_dynamic_axes(dynamic_axes)
+        self.node.needs_gradient, self.node.is_sparse = bool(needs_gradient), bool(is_sparse)
+
+    @staticmethod
+    def of(node: model.Variable) -> Variable:
+        """The object for a variable of the plain graph."""
+        variable = object.__new__({Kind.PARAMETER: Parameter, Kind.CONSTANT: Constant}.get(node.kind, Variable))
+        variable.node = node
+        return variable
+
+    def _typed(self) -> model.Variable:
+        node = self.node
+        infer_types([node])
+        if node.owner is not None and (node.shape is None or INFERRED in node.shape):
+            note_edit()  # A parameter may have been sized by another op since.
+            infer_types([node])
+        return node
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample. It is (-2,) while it is unknown."""
+        shape = self._typed().shape
+        return UNKNOWN_SHAPE if shape is None else shape
+
+    @property
+    def dtype(self) -> type[np.generic] | None:
+        dtype = self._typed().dtype
+        return None if dtype is None else dtype.type
+
+    @property
+    def dynamic_axes(self) -> tuple[Axis, ...]:
+        axes = self._typed().dynamic_axes
+        return Axis.unknown_dynamic_axes() if axes is None else tuple(map(Axis, axes))
+
+    @property
+    def is_sparse(self) -> bool:
+        return self._typed().is_sparse
+
+    @property
+    def needs_gradient(self) -> bool:
+        return self._typed().needs_gradient
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def uid(self) -> str:
+        return self.node.uid
+
+    @property
+    def is_input(self) -> bool:
+        return self.node.kind == Kind.INPUT
+
+    @property
+    def is_output(self) -> bool:
+        return self.node.kind == Kind.OUTPUT
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.node.kind == Kind.PARAMETER
+
+    @property
+    def is_constant(self) -> bool:
+        return self.node.kind == Kind.CONSTANT
+
+    @property
+    def is_placeholder(self) -> bool:
+        return self.node.kind == Kind.PLACEHOLDER
+
+    @property
+    def owner(self) -> Function:
+        """The op that computes this output."""
+        if self.node.owner is None:
+            raise GraphError(f"{label(self.node)} is not the output of a function")
+        return cntk.Function.of(self.node.owner, composite=False)
+
+    def as_parameter(self) -> Parameter:
+        if not isinstance(self, Parameter):
+            raise TypeError(f"{label(self.node)} is not a parameter")
+        return self
+
+    def as_constant(self) -> Constant:
+        if not isinstance(self, Constant):
+            raise TypeError(f"{label(self.node)} is not a constant")
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Variable) and self.node is other.node
+
+    def __hash__(self) -> int:
+        return hash(self.node)
+
+    def __repr__(self) -> str:
+        node = self._typed()
+        axes = "???" if node.dynamic_axes is None else ", ".join("#*"[: len(node.dynamic_axes)])
+        sizes = ["???"] if node.shape is None else [{INFERRED: "?", FREE: "*"}.get(n, str(n)) for n in node.shape]
+        return f"{node.kind.value.capitalize()}({node.name or node.uid!r}, [{axes}], [{' x '.join(sizes)}])"
+
+
+class Stored(Variable):
+    """A variable whose value is part of the model."""
+
+    def _store(self, kind: Kind, shape: ShapeLike | None, init: Any, dtype: DTypeLike | None, name: str) -> None:
+        node = self.node = new_leaf(kind, name, dtype=as_dtype(dtype), dynamic_axes=())
+        node.needs_gradient = kind == Kind.PARAMETER
+        node.shape = () if shape is None else as_shape(shape)
+        if FREE in node.shape:
+            raise GraphError(f"{label(node)} cannot have a free dimension")
+        if callable(init):
+            node.initializer = init
+        elif (array := as_array(init, dtype)).ndim == 0:
+            node.initializer = lambda sizes: np.full(sizes, array)
+        else:
+            # As in CNTK, an array brings its own shape.
+            node.shape, node.value = array.shape, array
+        if node.initializer is not None and INFERRED not in node.shape:
+            node.value = node.initializer(node.shape).astype(node.dtype)
+
+    @property
+    def value(self) -> NDArray[Any]:
+        """A copy of the value. Assign an array of the same shape to change it."""
+        if self.node.value is None:
+            raise GraphError(f"{label(self.node)} has no value until an op decides its shape {self.shape}")
+        return self.node.value.copy()
+
+    @value.setter
+    def value(self, value: ArrayLike) -> None:
+        node, array = self.node, as_array(value, self.node.dtype)
+        if array.ndim != len(self.shape) or any(0 < n != m for n, m in zip(self.shape, array.shape, strict=True)):
+            raise GraphError(f"{label(node)} has the shape {self.shape}, and the new value has {array.shape}")
+        node.shape, node.value = array.shape, array
+
+    def asarray(self) -> NDArray[Any]:
+        return self.value
+
+
+class Parameter(Stored):
+    """A stored value that has a gradient."""
+
+    def __init__(
+        self,
+        shape: ShapeLike | None = None,
+        init: ArrayLike | Initializer | None = None,
+        dtype: DTypeLike | None = np.float32,
+        device: object = None,
+        name: str = "",
+    ) -> None:
+        self._store(Kind.PARAMETER, shape, 0 if init is None else init, _own_dtype(init, dtype), name)
+
+
+class Constant(Stored):
+    """A stored value that training leaves alone."""
+
+    def __init__(
+        self,
+        value: ArrayLike | None = None,
+        shape: ShapeLike | None = None,
+        dtype: DTypeLike | None = np.float32,
+        device: object = None,
+        name: str = "",
+    ) -> None:
+        self._store(Kind.CONSTANT, shape, 0 if value is None else value, _own_dtype(value, dtype), name)
+
+
+def _own_dtype(value: object, dtype: DTypeLike | None) -> DTypeLike | None:
+    return value.dtype if dtype is None and isinstance(value, np.ndarray) else dtype
+
+
+def input_variable(
+    shape: ShapeLike,
+    dtype: DTypeLike | None = np.float32,
+    needs_gradient: bool = False,
+    is_sparse: bool = False,
+    dynamic_axes: Axis | Sequence[Axis] = _BATCH,
+    name: str = "",
+) -> Variable:
+    """A value that callers feed: by default a batch of samples of this shape."""
+    return Variable(shape, dtype, needs_gradient, is_sparse, dynamic_axes, name)
+
+
+def placeholder(
+    shape: ShapeLike | None = None, dynamic_axes: Axis | Sequence[Axis] | None = None, name: str = ""
+) -> Variable:
+    """A stand-in that `replace_placeholders`, `as_block` or a call binds later."""
+    sizes = None if shape is None or as_ints(shape) == UNKNOWN_SHAPE else as_shape(shape)
+    return Variable.of(new_leaf(Kind.PLACEHOLDER, name, shape=sizes, dynamic_axes=plain_dynamic_axes(dynamic_axes)))
+
+
+def parameter(
+    shape: ShapeLike | None = None,
+    init: ArrayLike | Initializer | None = None,
+    dtype: DTypeLike | None = None,
+    device: object = None,
+    name: str = "",
+) -> Parameter:
+    """A learnable value, from a number, an array or an initializer. The first op to use it infers sizes of -1."""
+    return Parameter(shape, init, dtype, device, name)
+
+
+def constant(
+    value: ArrayLike | None = None,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: object = None,
+    name: str = "",
+) -> Constant:
+    """A fixed value: an array, or a number that fills `shape`."""
+    return Constant(value, shape, dtype, device, name)
