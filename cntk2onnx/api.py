@@ -6,25 +6,23 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import onnx
 
 from cntk2onnx.backend import onnx_file
-from cntk2onnx.collector import paused_collection
-from cntk2onnx.core.primitives.foreign import python_calls
-from cntk2onnx.errors import Error, UnsupportedError
+from cntk2onnx.errors import Error
 from cntk2onnx.execution.program import prepare
-from cntk2onnx.export.options import ALL_PARAMETERS, Options
+from cntk2onnx.export.options import Options
 from cntk2onnx.export.options import Selector as PlainSelector
-from cntk2onnx.export.pipeline import complete, emit, interface_of
+from cntk2onnx.export.pipeline import export
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.edit import combine
 from cntk2onnx.graph.handle import Handle, node_of, variable_behind, variables_behind
 from cntk2onnx.graph.model import Function
-from cntk2onnx.lowering.ops.user import ways_out
-from cntk2onnx.lowering.translation import Translation
+from cntk2onnx.lowering.selection import ALL_PARAMETERS
 
+T = TypeVar("T")
 Model = str | os.PathLike[str] | Function | Handle
 Selector = PlainSelector | Handle
 
@@ -48,6 +46,10 @@ def _listed(selectors: Selector | Sequence[Selector]) -> Sequence[PlainSelector]
     return [x for item in items for x in ([item] if isinstance(item, str) else variables_behind(item))]
 
 
+def _by_id(values: Mapping[Any, T]) -> dict[str, T]:
+    return {key if isinstance(key, str) else variable_behind(key).uid: value for key, value in values.items()}
+
+
 def convert(
     model: Model,
     path: str | os.PathLike[str] | None = None,
@@ -62,10 +64,13 @@ def convert(
     rename: Mapping[str, str] | None = None,
     keep_sequence_axis: bool = False,
     batch_size: int | None = None,
+    sequence_length: int | Mapping[Any, int] | None = None,
     streaming: bool = False,
     training: bool = False,
     optimize: bool = True,
     inline_functions: bool = False,
+    target: Literal["onnxruntime", "cuda", "portable"] | None = None,
+    opset: int | None = None,
     quantize: Literal["int8"] | None = None,
     calibrate: str | os.PathLike[str] | None = None,
     streams: Mapping[str, str] | None = None,
@@ -85,10 +90,13 @@ def convert(
         rename: New names for inputs and outputs.
         keep_sequence_axis: Keep a sequence axis even though nothing looks along it.
         batch_size: Fix the size of the batch axis.
+        sequence_length: Fix the size of the time axis: for all inputs, or for each one named.
         streaming: Make recurrent state inputs and outputs, so that sequences can be fed in chunks.
         training: Run dropout and batch normalization in training mode, even without gradients.
         optimize: Turn it off to get each op as CNTK saved it, with no rewrites and no fused cells.
         inline_functions: Use no model-local functions, for runtimes that lack them.
+        target: Where the file will run. The default is tuned for ONNX Runtime on a CPU, and right on any provider.
+        opset: The ONNX opset, from 9 up. It implies the portable target, whose default is 15.
         quantize: Compute the large layers in int8. The result's `doc_string` says how far the outputs moved.
         calibrate: With `quantize`, a data file of typical inputs. Convolutions stay in float without it.
         streams: The stream or array of that file for an input, by the input's name, where the two differ.
@@ -101,18 +109,22 @@ def convert(
         keep_sequence_axis=keep_sequence_axis,
         ids=_listed(ids),
         dense=_listed(dense),
-        shapes={key if isinstance(key, str) else variable_behind(key).uid: s for key, s in (shapes or {}).items()},
+        shapes=_by_id(shapes or {}),
         rename=rename or {},
         batch_size=batch_size,
+        sequence_length=_by_id(sequence_length) if isinstance(sequence_length, Mapping) else sequence_length,
         streaming=streaming,
         training=training,
         optimize=optimize,
         inline_functions=inline_functions,
+        target=target,
+        opset=opset,
+        quantize=quantize,
     )
     check_quantization(quantize, calibrate, streams)
     if path is not None:
         refuse_to_overwrite(model, path, calibrate)
-    result = export(Translation(root_of(model), options))
+    result = export(root_of(model), options).model
     if quantize:
         from cntk2onnx.quantize import quantize_int8
 
@@ -124,29 +136,9 @@ def convert(
     return result
 
 
-@paused_collection()
-def export(translation: Translation) -> onnx.ModelProto:
-    complete(translation)
-    return plain_onnx(translation)
-
-
-def plain_onnx(translation: Translation) -> onnx.ModelProto:
-    """The model of a complete translation, which must leave nothing to Python."""
-    interface = interface_of(translation)
-    if calls := {call.label: call.op_name for call in python_calls(port.node for port in interface.outputs)}:
-        faults = (f"{label} exists only as Python code. {ways_out(op_name)}" for label, op_name in calls.items())
-        raise UnsupportedError("\n".join([*faults, "To run the graph as it is, give it to Session, or use its eval."]))
-    result = emit(interface)
-    if translation.options.inline_functions:
-        onnx_file.inline_functions(result)
-    return result
-
-
 def check_quantization(
     quantize: str | None, calibrate: str | os.PathLike[str] | None, streams: Mapping[str, str] | None
 ) -> None:
-    if quantize not in (None, "int8"):
-        raise Error(f"quantize must be 'int8' or None, not {quantize!r}")
     if calibrate is not None and not quantize:
         raise Error("calibration data is only for quantizing: add --quantize int8")
     if streams and calibrate is None:

@@ -9,12 +9,13 @@ from cntk2onnx.backend.loops.schedule import schedule_loops
 from cntk2onnx.backend.serialize import to_onnx
 from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.node import Port
+from cntk2onnx.core.target import ONNXRUNTIME
 
 
-def compile_graph(leaves, outputs, fuse=True):
+def compile_graph(leaves, outputs, fuse=True, target=ONNXRUNTIME):
     inputs = [Port(f"in{i}", leaf) for i, leaf in enumerate(leaves)]
-    results = [Port(f"out{i}", node) for i, node in enumerate(schedule_loops(outputs, fuse=fuse))]
-    model = to_onnx(inputs, results, {})
+    results = [Port(f"out{i}", node) for i, node in enumerate(schedule_loops(outputs, target, fuse=fuse))]
+    model = to_onnx(inputs, results, {}, target)
     onnx.checker.check_model(model, full_check=True)
     return model
 

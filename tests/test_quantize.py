@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cntk2onnx as C
-from cntk2onnx.backend.onnx_file import graphs_in
+from cntk2onnx.core.subgraphs import graphs_in
 from cntk2onnx.quantize import Drift, quantize_int8
 from cntk2onnx_conformance.selfcheck import check
 from cntk2onnx_runtime import PackedValue, Session

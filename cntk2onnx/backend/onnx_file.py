@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
+from cntk2onnx.core.subgraphs import graphs_in
 from cntk2onnx.errors import FormatError
 from cntk2onnx_runtime.files import atomic_write
 
@@ -76,21 +77,6 @@ def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
 def dtype_name(element_type: int) -> str | None:
     known = element_type in onnx.helper.get_all_tensor_dtypes()
     return onnx.helper.tensor_dtype_to_np_dtype(element_type).name if known else None
-
-
-def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph, and the bodies and branches in it at any depth."""
-    graphs = [graph]
-    for each in graphs:
-        yield each
-        graphs += [attribute.g for node in each.node for attribute in node.attribute if attribute.HasField("g")]
-
-
-def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """The node's inputs, and those of the nodes in its subgraphs."""
-    yield from node.input
-    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        yield from (name for graph in graphs_in(body) for inner in graph.node for name in inner.input)
 
 
 def _byte_count(tensor: onnx.TensorProto) -> int:

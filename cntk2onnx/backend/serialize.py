@@ -11,14 +11,17 @@ from onnx import helper, numpy_helper
 
 from cntk2onnx.core.emit import Emitter, Graph, Instruction, Shared
 from cntk2onnx.core.node import FLOAT16, FLOAT32, Dim, Node, Port
+from cntk2onnx.core.target import Target
 from cntk2onnx_custom_ops import function_protos
 
-OPSET, IR_VERSION = 18, 8
+IR_VERSION = 8
 
 
-def to_onnx(inputs: Sequence[Port], outputs: Sequence[Port], sizes: Mapping[Node, int | str]) -> onnx.ModelProto:
+def to_onnx(
+    inputs: Sequence[Port], outputs: Sequence[Port], sizes: Mapping[Node, int | str], target: Target
+) -> onnx.ModelProto:
     """`sizes` says how free dimensions are declared: by a name, or fixed to a number."""
-    op = Emitter(Shared(taken={port.name for port in (*inputs, *outputs)}))
+    op = Emitter(target, Shared(taken={port.name for port in (*inputs, *outputs)}))
     for port in inputs:
         op.bind(port.node, port.name)
         if port.node.dtype == FLOAT16:
@@ -42,6 +45,7 @@ def to_onnx(inputs: Sequence[Port], outputs: Sequence[Port], sizes: Mapping[Node
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
             tensor = model.graph.initializer.add(name=name, dims=array.shape, data_type=kind)
             tensor.raw_data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    model.opset_import.add(domain="", version=target.opset)
     _add_functions(model, op.shared.functions, list(calls))
     return model
 
@@ -50,7 +54,6 @@ def _add_functions(model: onnx.ModelProto, given: list[onnx.FunctionProto], call
     model.functions.extend(given)
     defined = {(function.domain, function.name) for function in given}
     model.functions.extend(function_protos(call for call in calls if call not in defined))
-    model.opset_import.add(domain="", version=OPSET)
     for domain in dict.fromkeys(function.domain for function in model.functions):
         model.opset_import.add(domain=domain, version=1)
 

@@ -40,14 +40,29 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--keep-sequence-axis", action="store_true", help="keep a sequence axis that nothing looks along")
     add("--batch-size", metavar="N", type=positive, help="fix the size of the batch axis (default: free)")
+    add(
+        "--sequence-length",
+        metavar="[NAME=]N",
+        type=_length,
+        action="append",
+        default=[],
+        help="fix the size of the time axis",
+    )
 
     add = parser.add_argument_group("how the file is built").add_argument
+    add(
+        "--target",
+        choices=("onnxruntime", "cuda", "portable"),
+        help="where the file will run (default: onnxruntime, which is tuned for a CPU)",
+    )
+    add("--opset", metavar="N", type=positive, help="the ONNX opset, from 9 up; implies --target portable")
     add("--inline-functions", action="store_true", help="use no model-local functions, for runtimes that lack them")
     add("--no-optimize", action="store_true", help="translate each op as it was saved: no rewrites, no fused cells")
 
 
 def export_options(arguments: argparse.Namespace) -> Options:
-    from cntk2onnx.export.options import ALL_PARAMETERS, Options
+    from cntk2onnx.export.options import Options
+    from cntk2onnx.lowering.selection import ALL_PARAMETERS
 
     return Options(
         outputs=arguments.outputs,
@@ -60,10 +75,14 @@ def export_options(arguments: argparse.Namespace) -> Options:
         shapes=_mapping("--shape", arguments.shape),
         rename=_mapping("--rename", arguments.rename),
         batch_size=arguments.batch_size,
+        sequence_length=_sequence_length(arguments.sequence_length),
         streaming=arguments.streaming,
         training=arguments.training,
         optimize=not arguments.no_optimize,
         inline_functions=arguments.inline_functions,
+        target=arguments.target,
+        opset=arguments.opset,
+        quantize=getattr(arguments, "quantize", None),
     )
 
 
@@ -78,6 +97,18 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not name:
         raise argparse.ArgumentTypeError(f"expected a name and its sizes, such as image=3,32,32, not {text!r}")
     return name, tuple(map(positive, sizes.split(","))) if sizes else ()
+
+
+def _length(text: str) -> tuple[str, int]:
+    name, _, length = text.rpartition("=")
+    return name, positive(length)
+
+
+def _sequence_length(pairs: Iterable[tuple[str, int]]) -> int | dict[str, int] | None:
+    lengths = _mapping("--sequence-length", pairs)
+    if "" in lengths and len(lengths) > 1:
+        raise Error("--sequence-length takes one number for all inputs, or NAME=N for each, but not both")
+    return lengths.get("") or lengths or None
 
 
 def _renaming(text: str) -> tuple[str, str]:

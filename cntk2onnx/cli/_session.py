@@ -23,9 +23,8 @@ def add_threads_flag(parser: argparse.ArgumentParser) -> None:
 
 def converted_session(root: Function, options: Options, device: str, threads: int | None = None) -> Session:
     """A session on the very file that `convert` would write."""
-    from cntk2onnx.api import export
     from cntk2onnx.execution.stages import load_through_file
-    from cntk2onnx.lowering.translation import Translation
+    from cntk2onnx.export.pipeline import export
     from cntk2onnx_runtime import Session
 
-    return Session.from_backend(load_through_file(export(Translation(root, options)), device, threads), device)
+    return Session.from_backend(load_through_file(export(root, options).model, device, threads), device)

@@ -42,10 +42,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from cntk2onnx.api import check_quantization, export, refuse_to_overwrite
+    from cntk2onnx.api import check_quantization, refuse_to_overwrite
     from cntk2onnx.backend.onnx_file import write_onnx
+    from cntk2onnx.export.pipeline import export
     from cntk2onnx.formats.load import read_model
-    from cntk2onnx.lowering.translation import Translation
 
     options = export_options(arguments)
     streams = stream_aliases(arguments)
@@ -53,10 +53,10 @@ def execute(arguments: argparse.Namespace) -> int:
     root = read_model(arguments.model)
     path = Path(arguments.output) if arguments.output else default_output(Path(arguments.model))
     refuse_to_overwrite(arguments.model, path, arguments.calibrate)
-    translation = Translation(root, options)
-    model = export(translation)
+    exported = export(root, options)
+    model = exported.model
     try:
-        verdict = None if arguments.no_check else _check(model, path, translation)
+        verdict = None if arguments.no_check else _check(model, path, exported.translation)
     except ValueError as error:
         tell(f"cntk2onnx: the result failed its check, so nothing was written: {error}")
         tell("This is a fault in cntk2onnx, or a model that CNTK could not run either. --no-check writes it anyway.")
@@ -72,7 +72,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
     print("Wrote", " and ".join(printable(os.fspath(file)) for file in written))
     print(interface_table(describe_interface(model)))
-    for line in (*dropped_lines(dropped_names(translation.roles)), *notes):
+    for line in (*dropped_lines(dropped_names(exported.roles)), *notes):
         print(line)
     return 0
 

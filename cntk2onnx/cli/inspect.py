@@ -56,17 +56,16 @@ def _describe_onnx(model: onnx.ModelProto) -> Report:
 
 
 def _cntk_report(arguments: argparse.Namespace) -> Report:
-    from cntk2onnx.api import export
+    from cntk2onnx.export.pipeline import export
     from cntk2onnx.export.summary import summarize
     from cntk2onnx.formats.load import read_model
-    from cntk2onnx.lowering.translation import Translation
 
     root, options = read_model(arguments.model), export_options(arguments)
     report = summarize(root, options.shapes) | {"onnx": None, "dropped": None, "error": None}
     try:
-        translation = Translation(root, options)
-        report["onnx"] = _describe_onnx(export(translation))
-        report["dropped"] = dropped_names(translation.roles)
+        exported = export(root, options)
+        report["onnx"] = _describe_onnx(exported.model)
+        report["dropped"] = dropped_names(exported.roles)
     except Error as error:
         report["error"] = str(error)
     return report

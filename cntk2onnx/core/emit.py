@@ -28,6 +28,7 @@ from cntk2onnx.core.node import (
     symbol,
     topological,
 )
+from cntk2onnx.core.target import Target
 from cntk2onnx.errors import GraphError
 
 Emitted: TypeAlias = str | Node | tuple[str, ...]
@@ -79,8 +80,8 @@ def tensor_type(dtype: DType, shape: Iterable[Dim], names: Mapping[Dim, str] | N
 class Emitter:
     """Fills one ONNX graph. `op.Add(a, b)` adds a node, and takes core nodes as well as the names of values."""
 
-    def __init__(self, shared: Shared, parent: Emitter | None = None) -> None:
-        self.shared, self.graph = shared, Graph()
+    def __init__(self, target: Target, shared: Shared, parent: Emitter | None = None) -> None:
+        self.target, self.shared, self.graph = target, shared, Graph()
         self._emitted: ChainMap[Node, str | tuple[str, ...]] = parent._emitted.new_child() if parent else ChainMap()
         self._vectors: ChainMap[Node, str] = parent._vectors.new_child() if parent else ChainMap()
         self._sizes: ChainMap[Node, tuple[str, int]] = parent._sizes.new_child() if parent else ChainMap()
@@ -185,7 +186,7 @@ class Emitter:
 
     def subgraph(self) -> Emitter:
         """An emitter that sees what this one has emitted so far. Anything else is computed inside the subgraph."""
-        return Emitter(self.shared, self)
+        return Emitter(self.target, self.shared, self)
 
     def choose(self, condition: Node, then: Branch, otherwise: Branch, name: str = "") -> Sequence[Node]:
         """An If. Each function is given the emitter of its branch and returns the results."""

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from cntk2onnx import core
 from cntk2onnx.errors import GraphError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -69,6 +68,10 @@ class Primitive:
         return apply(self, inputs)
 
 
+ARITHMETIC: dict[str, Callable[..., Node]] = {}
+"""What a node's operators call. `primitives/math.py` fills it in, because those primitives need this module first."""
+
+
 class Node:
     __slots__ = ("__weakref__", "array", "dtype", "in_loop", "inputs", "primitive", "shape")
     __array_ufunc__ = None  # Makes `array * node` reach __rmul__.
@@ -90,38 +93,38 @@ class Node:
         return f"{type(self.primitive).__name__}:{self.dtype}{describe(self.shape)}"
 
     def __add__(self, other: Node | float) -> Node:
-        return core.add(self, other)
+        return ARITHMETIC["add"](self, other)
 
     def __radd__(self, other: float) -> Node:
-        return core.add(other, self)
+        return ARITHMETIC["add"](other, self)
 
     def __sub__(self, other: Node | float) -> Node:
-        return core.subtract(self, other)
+        return ARITHMETIC["subtract"](self, other)
 
     def __rsub__(self, other: float) -> Node:
-        return core.subtract(other, self)
+        return ARITHMETIC["subtract"](other, self)
 
     def __mul__(self, other: Node | float) -> Node:
-        return core.multiply(self, other)
+        return ARITHMETIC["multiply"](self, other)
 
     def __rmul__(self, other: float) -> Node:
-        return core.multiply(other, self)
+        return ARITHMETIC["multiply"](other, self)
 
     def __truediv__(self, other: Node | float) -> Node:
-        return core.divide(self, other)
+        return ARITHMETIC["divide"](self, other)
 
     def __rtruediv__(self, other: float) -> Node:
-        return core.divide(other, self)
+        return ARITHMETIC["divide"](other, self)
 
     def __floordiv__(self, other: Node | int) -> Node:
         """For integers that are not negative: ONNX rounds towards zero."""
-        return core.divide(self, other)
+        return ARITHMETIC["divide"](self, other)
 
     def __rfloordiv__(self, other: int) -> Node:
-        return core.divide(other, self)
+        return ARITHMETIC["divide"](other, self)
 
     def __neg__(self) -> Node:
-        return core.negate(self)
+        return ARITHMETIC["negate"](self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ import operator
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,13 @@ from numpy.typing import NDArray
 from cntk2onnx.errors import GraphError
 from cntk2onnx.execution.stages import backend_of
 from cntk2onnx.export.options import Options
-from cntk2onnx.export.pipeline import complete
+from cntk2onnx.export.pipeline import Export, add_gradients, export
 from cntk2onnx.formats.v2.schema import RANDOM_OPS
 from cntk2onnx.graph.edit import STORED, combine, label, make_uids_unique, new_function
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Function, Kind, Variable
 from cntk2onnx.lowering.infer import infer_types, note_edit
 from cntk2onnx.lowering.steps import Steps
-from cntk2onnx.lowering.translation import Translation
 from cntk2onnx_runtime import Session
 
 
@@ -39,23 +39,19 @@ class Request:
 
     @property
     def added_leaves(self) -> list[Variable]:
-        """Inputs and stored values that `translate` uses although they are no part of the graph."""
+        """Inputs and stored values that `export` uses although they are no part of the graph."""
         return []
 
-    def translate(self, changing: set[Variable]) -> Translation:
+    def export(self, changing: set[Variable]) -> Export:
         outputs = list(self.outputs)
         if self.root is not None:
             outputs.append(new_function("SumAll", [self.root]).outputs[0] if self.summed else self.root)
         root = combine([*self.scope, *outputs, *self.wrt])
         make_uids_unique(root)
         options = Options(outputs, gradients=self.wrt, training=self.training, keep_sequence_axis=True)
-        translation = Translation(root, options, changing)
-        if self.root is not None:
-            # The first output is the one differentiated. It moves there only now, so that the random ops were met
-            # in the order of the forward pass and draw the same numbers.
-            translation.boundary.sinks.insert(0, translation.boundary.sinks.pop())
-        complete(translation)
-        return translation
+        # The root comes last, so that the random ops are met in the order of the forward pass and draw the same.
+        derive = partial(add_gradients, of_output=len(self.outputs))
+        return export(root, options, carried=changing, derive=derive, allow_python=True)
 
 
 @dataclass(frozen=True)
@@ -124,9 +120,10 @@ class Program:
 class _Conversion:
     def __init__(self, request: Request, changing: set[Variable], built_in: Snapshot) -> None:
         self.built_in = built_in
-        translation = request.translate(changing)
-        self._skipped = int(request.root is not None)
-        self._session = Session.from_backend(backend_of(translation))
+        exported = request.export(changing)
+        translation = exported.translation
+        self._root_place = None if request.root is None else len(request.outputs)
+        self._session = Session.from_backend(backend_of(exported))
 
         by_id = {x.uid: x for x in (*translation.steps.leaves, *request.wrt, *request.added_leaves)}
         entries, context = self._session.signature.inputs, translation.context
@@ -160,7 +157,7 @@ class _Conversion:
             self._session.restore_state(carried, copy=False)  # A graph's arrays are never written into.
         inputs = {name: arguments[x] for name, x in self._fed.items()}
         inputs |= dict.fromkeys(self._root_gradient, 1.0 if self._summed else root_gradient)
-        return list(self._session.run(inputs).values())[self._skipped :]
+        return [x for place, x in enumerate(self._session.run(inputs).values()) if place != self._root_place]
 
     def write_back(self) -> None:
         if not self._assigned and not self._rng:

@@ -32,9 +32,6 @@ def _converted(model: Model, device: str, threads: int | None) -> cntk2onnx_runt
     from cntk2onnx.api import root_of
     from cntk2onnx.execution.stages import backend_of
     from cntk2onnx.export.options import Options
-    from cntk2onnx.export.pipeline import complete
-    from cntk2onnx.lowering.translation import Translation
+    from cntk2onnx.export.pipeline import export
 
-    translation = Translation(root_of(model), Options())
-    complete(translation)
-    return backend_of(translation, device, threads)
+    return backend_of(export(root_of(model), Options(), allow_python=True), device, threads)

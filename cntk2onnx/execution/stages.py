@@ -1,4 +1,4 @@
-"""Loads a translation into ONNX Runtime. A graph that calls Python is cut into stages around the calls."""
+"""Loads an export into ONNX Runtime. A graph that calls Python is cut into stages around the calls."""
 
 from __future__ import annotations
 
@@ -13,20 +13,18 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from cntk2onnx.backend.onnx_file import graphs_in, is_large, reads, write_onnx
-from cntk2onnx.core.primitives.foreign import PYTHON_DOMAIN, PythonCall, python_calls
-from cntk2onnx.export.pipeline import emit, interface_of
-from cntk2onnx.lowering.translation import Translation
+from cntk2onnx.backend.onnx_file import is_large, write_onnx
+from cntk2onnx.core.primitives.foreign import PYTHON_DOMAIN, PythonCall
+from cntk2onnx.core.subgraphs import graphs_in, reads
+from cntk2onnx.export.pipeline import Export
 from cntk2onnx_runtime.backend import Backend, OrtBackend
 from cntk2onnx_runtime.signature import Signature
 from cntk2onnx_runtime.values import to_array
 
 
-def backend_of(translation: Translation, device: str = "cpu", threads: int | None = None) -> Backend:
-    """What runs a complete translation, whether it calls Python or not."""
-    interface = interface_of(translation)
-    calls = python_calls(port.node for port in interface.outputs)
-    model = emit(interface)
+def backend_of(exported: Export, device: str = "cpu", threads: int | None = None) -> Backend:
+    """What runs an export, whether it calls Python or not."""
+    model, calls = exported.model, exported.python_calls
     return StagedBackend(model, calls, device, threads) if calls else _load(model, device, threads)
 
 

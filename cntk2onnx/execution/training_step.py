@@ -12,12 +12,13 @@ from cntk2onnx.core import Node
 from cntk2onnx.errors import GraphError
 from cntk2onnx.execution.program import Request
 from cntk2onnx.export.options import Options
-from cntk2onnx.export.pipeline import complete
+from cntk2onnx.export.pipeline import Export, export
 from cntk2onnx.graph.edit import combine, label, make_uids_unique
 from cntk2onnx.graph.model import Kind, Variable
 from cntk2onnx.lowering.boundary import Sink
 from cntk2onnx.lowering.translation import Translation
 
+_LIVE = Options(sequences="packed", keep_sequence_axis=True)
 SWEEP_END = Variable(Kind.INPUT, "sweep_end", "sweep_end", (), core.INT64, ())
 """1 for the last minibatch of a sweep. A step has this input only if a schedule counts sweeps."""
 
@@ -56,24 +57,19 @@ class Step(Request):
         state = [x for learner in self.learners for x in learner.state]
         return [*state, SWEEP_END] if any(learner.counts_sweeps for learner in self.learners) else state
 
-    def translate(self, changing: set[Variable], options: Options | None = None) -> Translation:
+    def export(self, changing: set[Variable], plain: Options | None = None) -> Export:
+        """With the options `plain`, the result is a file for any caller, which cannot call Python."""
         root = combine([*self.outputs, *self.wrt])
         make_uids_unique(root)
-        options = options or Options(sequences="packed", keep_sequence_axis=True)
-        translation = Translation(
-            root, replace(options, outputs=self.outputs, gradients=self.wrt), {*changing, *self.wrt}
-        )
-        for variable in self.wrt:
-            translation.leaf(variable)  # The loss need not use them all.
-        translation.give_out_state()
-        translation.optimize()
+        options = replace(plain or _LIVE, outputs=self.outputs, gradients=self.wrt)
+        return export(root, options, carried={*changing, *self.wrt}, derive=self._derive, allow_python=plain is None)
 
+    def _derive(self, translation: Translation) -> None:
         sinks, samples = translation.boundary.sinks, _sample_count(translation, self.outputs[0])
-        found = translation.gradients(core.full(sinks[0].value.shape, 1, sinks[0].value.dtype))
+        found = translation.gradients(sinks[0], core.full(sinks[0].value.shape, 1, sinks[0].value.dtype))
         self._update(translation, {x: sink.value for x, sink in zip(self.wrt, found, strict=True)}, samples)
         averages = map(_average, ("loss_average", "metric_average"), sinks[: self.criteria], (samples, samples))
         sinks[: self.criteria] = [*averages, Sink("value", "sample_count", "sample_count", None, samples)]
-        return translation
 
     def _update(self, translation: Translation, gradients: dict[Variable, Node], samples: Node) -> None:
         boundary, sweep_end = translation.boundary, core.as_node(0)
@@ -95,13 +91,13 @@ class Step(Request):
 class Test(Request):
     """Its result is the average of its only output."""
 
-    def translate(self, changing: set[Variable]) -> Translation:
-        options = Options(self.outputs, sequences="packed", keep_sequence_axis=True)
-        translation = Translation(combine(self.outputs), options, changing)
+    def export(self, changing: set[Variable]) -> Export:
+        options = replace(_LIVE, outputs=self.outputs)
+        return export(combine(self.outputs), options, carried=changing, derive=self._derive, allow_python=True)
+
+    def _derive(self, translation: Translation) -> None:
         sinks = translation.boundary.sinks
         sinks[0] = _average("metric_average", sinks[0], _sample_count(translation, self.outputs[0]))
-        complete(translation)
-        return translation
 
 
 def _rows_read(translation: Translation) -> dict[Variable, Node]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Literal
 
+from cntk2onnx.core.target import FUNCTION_OPSET, ONNXRUNTIME, PORTABLE, TARGETS, Target
 from cntk2onnx.errors import Error
 from cntk2onnx.graph.model import Variable
 
 Selector = str | Variable
 """A variable, or its id or name."""
-ALL_PARAMETERS = "all"
+OPSETS = range(9, 22)
+"""From 22 on, ONNX Runtime lacks kernels that exports need."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,16 @@ class Options:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     rename: Mapping[str, str] = field(default_factory=dict)
     batch_size: int | None = None
+    sequence_length: int | Mapping[str, int] | None = None
+    """For all sequence axes, or by the name or id of an input on each."""
     streaming: bool = False
     training: bool = False
     """Training mode without gradients. Gradients imply it."""
     optimize: bool = True
     inline_functions: bool = False
+    target: str | None = None
+    opset: int | None = None
+    quantize: Literal["int8", "float16"] | None = None
 
     def __post_init__(self) -> None:
         if self.sequences not in ("padded", "packed"):
@@ -43,3 +51,22 @@ class Options:
             raise Error("a streaming export cannot have gradients")
         if any(n < 1 for shape in self.shapes.values() for n in shape):
             raise Error("the sizes of a shape must be at least 1")
+        lengths = self.sequence_length
+        for length in lengths.values() if isinstance(lengths, Mapping) else [lengths]:
+            if length is not None and not (isinstance(length, Integral) and length > 0):
+                raise Error(f"a sequence length must be a whole number above 0, not {length!r}")
+        if self.target not in (None, *TARGETS):
+            raise Error(f"the target must be one of {', '.join(TARGETS)}, not {self.target!r}")
+        if self.quantize not in (None, "int8", "float16"):
+            raise Error(f"quantize must be 'int8', 'float16' or None, not {self.quantize!r}")
+        if self.opset is not None and self.opset not in OPSETS:
+            raise Error(f"the opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset!r}")
+        if self.opset is not None and self.target not in (None, PORTABLE.name):
+            raise Error(f"only the portable target has a choice of opset; {self.target} uses {FUNCTION_OPSET}")
+        if self.sequences == "packed" and not self.resolved_target().ragged:
+            raise Error("a portable file takes sequences of equal length, so they cannot be packed")
+
+    def resolved_target(self) -> Target:
+        target = replace(PORTABLE, opset=self.opset) if self.opset else TARGETS[self.target or ONNXRUNTIME.name]
+        functions = target.functions and not self.inline_functions
+        return replace(target, functions=functions, precision=self.quantize or "full")

@@ -1,51 +1,87 @@
-"""The order of stages from a translation to an ONNX model."""
+"""From a CNTK graph to an ONNX model. `convert`, `Session`, `eval` and the trainer all come through `export`."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+
+import onnx
 
 from cntk2onnx.backend.loops.schedule import schedule_loops
+from cntk2onnx.backend.onnx_file import inline_functions
 from cntk2onnx.backend.serialize import to_onnx
-from cntk2onnx.export.interface import Interface, build_interface
+from cntk2onnx.collector import paused_collection
+from cntk2onnx.core.primitives.foreign import PythonCall, python_calls
+from cntk2onnx.errors import UnsupportedError
+from cntk2onnx.export.choice import choose
+from cntk2onnx.export.interface import build_interface
+from cntk2onnx.export.options import Options
+from cntk2onnx.export.roles import Roles
+from cntk2onnx.graph.model import Function, Variable
+from cntk2onnx.lowering.ops.user import ways_out
 from cntk2onnx.lowering.translation import Translation
-from cntk2onnx.passes.rewrite import AFTER_GRADIENTS, rewrite
-from cntk2onnx.passes.rules.guards import drop_idle_guards
-from cntk2onnx.passes.rules.selection import multiply_gates
-from cntk2onnx.passes.rules.sparse import embed_tokens
-from cntk2onnx.passes.rules.tiles import tile_gradients
-from cntk2onnx.passes.tails import keep_sigmoid_tails
+from cntk2onnx.passes.order import run_passes
 from cntk2onnx_runtime.signature import METADATA_KEY
 
-if TYPE_CHECKING:
-    import onnx
+
+@dataclass(frozen=True)
+class Export:
+    model: onnx.ModelProto
+    translation: Translation
+    roles: Roles | None
+    """What was kept and dropped, if the outputs were not named."""
+    python_calls: list[PythonCall]
 
 
-def complete(translation: Translation) -> None:
-    """Adds the state and the gradients that the options ask for."""
-    translation.give_out_state()
-    if translation.options.optimize:
-        translation.optimize()
+def add_gradients(translation: Translation, of_output: int = 0) -> None:
+    """An input for the gradient of one output, and an output for that of each differentiated variable."""
     if translation.differentiated:
-        translation.boundary.sinks += translation.gradients(translation.feed_output_gradient())
+        output = translation.boundary.sinks[of_output]
+        translation.boundary.sinks += translation.gradients(output, translation.feed_gradient_of(output))
 
 
-def interface_of(translation: Translation) -> Interface:
-    boundary, options = translation.boundary, translation.options
-    if options.optimize:
-        boundary.transform(lambda roots: rewrite(roots, AFTER_GRADIENTS))
-        boundary.transform(embed_tokens)
-        if translation.context.training:
-            boundary.transform(multiply_gates)
-            boundary.transform(tile_gradients)
-        boundary.transform(drop_idle_guards)  # Last, since `multiply_gates` knows a steep root by its guard.
-    boundary.transform(keep_sigmoid_tails)
-    mixes_batch = translation.context.mixes_batch or bool(translation.differentiated)
-    interface = build_interface(boundary, options, mixes_batch=mixes_batch)
-    interface.transform(lambda roots: schedule_loops(roots, fuse=options.optimize))
-    return interface
+@paused_collection()
+def export(
+    root: Function,
+    options: Options,
+    *,
+    carried: Collection[Variable] = (),
+    derive: Callable[[Translation], None] = add_gradients,
+    allow_python: bool = False,
+) -> Export:
+    """Runs every stage.
 
+    Args:
+        carried: Stored variables that become state, as those that the graph assigns to do.
+        derive: Adds what is computed from the forward pass: gradients, or a whole training step.
+        allow_python: Whether the result may call user functions in Python, and so is not plain ONNX.
+    """
+    target = options.resolved_target()
+    selection, roles = choose(root, options, carried)
 
-def emit(interface: Interface) -> onnx.ModelProto:
-    model = to_onnx(interface.inputs, interface.outputs, interface.sizes)
+    translation = Translation(selection)
+    translation.give_out_state()
+
+    passes = partial(run_passes, target=target, optimize=options.optimize, training=selection.training)
+    translation.transform(partial(passes, stage="before gradients"))
+    derive(translation)
+    translation.boundary.transform(partial(passes, stage="after gradients"))
+
+    interface = build_interface(translation.boundary, options, mixes_batch=translation.mixes_batch)
+    interface.transform(partial(schedule_loops, target=target, fuse=options.optimize))
+
+    calls = list(python_calls(port.node for port in interface.outputs))
+    if calls and not allow_python:
+        raise _only_in_python(calls)
+    model = to_onnx(interface.inputs, interface.outputs, interface.sizes, target)
     model.metadata_props.add(key=METADATA_KEY, value=interface.signature.to_json())
-    return model
+    if not target.functions:
+        inline_functions(model)
+    return Export(model, translation, roles, calls)
+
+
+def _only_in_python(calls: list[PythonCall]) -> UnsupportedError:
+    op_names = {call.label: call.op_name for call in calls}
+    faults = (f"{label} exists only as Python code. {ways_out(op_name)}" for label, op_name in op_names.items())
+    return UnsupportedError("\n".join([*faults, "To run the graph as it is, give it to Session, or use its eval."]))

@@ -9,6 +9,7 @@ from typing import Any
 
 from cntk2onnx.collector import paused_collection
 from cntk2onnx.errors import Error
+from cntk2onnx.export.choice import choose
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.roles import find_roles
 from cntk2onnx.graph.axis import DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
@@ -50,7 +51,7 @@ def _types(
     possible = [x for step in steps.values() for x in step.function.outputs if x not in blocked]
     for outputs in (possible, predictions):
         with contextlib.suppress(Error):
-            values = Translation(index.root, Options(outputs=outputs, shapes=shapes, optimize=False)).values
+            values = Translation(choose(index.root, Options(outputs=outputs, shapes=shapes))[0]).values
             types = {x: type_of(value) for x, value in values.items()}
             return {
                 x: replace(x, shape=shape, dtype=dtype, dynamic_axes=axes) for x, (shape, dtype, axes) in types.items()

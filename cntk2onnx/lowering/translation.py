@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,57 +14,49 @@ from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.node import Parameter, topological
 from cntk2onnx.core.primitives.index import Hardmax
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
-from cntk2onnx.export.options import ALL_PARAMETERS, Options, Selector
-from cntk2onnx.export.roles import find_roles
 from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
-from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import FREE, Function, Kind, Variable
+from cntk2onnx.graph.model import FREE, Kind, Variable
 from cntk2onnx.lowering.boundary import Boundary, Sink, Source
 from cntk2onnx.lowering.idioms import shortcut
 from cntk2onnx.lowering.ops.context import Context
 from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.ops.operand import Operand
+from cntk2onnx.lowering.selection import Selection
 from cntk2onnx.lowering.steps import Steps
 from cntk2onnx.lowering.walk import Walk
-from cntk2onnx.passes.rewrite import BEFORE_GRADIENTS, rewrite
-from cntk2onnx_runtime.signature import Encoding
 
 
 class Translation:
-    """Translates on construction. `carried` parameters become state, like those that the graph assigns to."""
+    """Translates on construction."""
 
     @paused_collection()
-    def __init__(self, root: Function, options: Options, carried: Collection[Variable] = ()) -> None:
-        self.options, self.index, self.boundary = options, GraphIndex(root), Boundary()
-        self.context = Context(training=options.training or bool(options.gradients), streaming=options.streaming)
-        self.roles = find_roles(root, self.index) if options.outputs is None else None
-        self.outputs = self.roles.predictions if self.roles else self.select(options.outputs or ())
-        if options.gradients and self.roles and root.outputs[0] in self.roles.criteria:
-            self.roles, self.outputs = None, list(root.outputs)  # A loss that comes first is what to differentiate.
-        self._cuts = {self.index.resolve(x): x for x in self.select(options.inputs)}
-        self._shapes = {self.index.resolve(self.index.select(key)): tuple(s) for key, s in options.shapes.items()}
-        self._encodings: dict[Variable, Encoding] = {self.index.resolve(x): "dense" for x in self.select(options.dense)}
-        for x in self.select(options.ids):
-            if self._encodings.setdefault(self.index.resolve(x), "ids") != "ids":
-                raise GraphError(f"the input {x.name or x.uid!r} cannot be both dense and token ids")
+    def __init__(self, selection: Selection) -> None:
+        self.index, self.outputs, self.boundary = selection.index, selection.outputs, Boundary()
+        self.context = Context(training=selection.training, streaming=selection.streaming)
+        self._cuts, self._shapes, self._encodings = selection.cuts, selection.shapes, selection.encodings
 
         self.steps = Steps(self.index, self.outputs, self._cuts, shortcut)
         walk = Walk(self.index, self.steps, self.context)
-        if options.gradients == ALL_PARAMETERS:
+        if isinstance(selection.differentiated, str):
             self.differentiated = [x for x in self.steps.leaves if x.kind == Kind.PARAMETER and x not in self._cuts]
         else:
-            self.differentiated = self.select(options.gradients or ())
+            self.differentiated = list(selection.differentiated)
         self._differentiated = {self.index.resolve(x) for x in self.differentiated}
-        self._carried = {*walk.assigned(), *carried}
+        self._carried = {*walk.assigned(), *selection.carried}
         self._leaves: dict[Variable, tuple[Node, Operand]] = {}
         self._check_selections()
         self.values = walk.run(self.leaf)
+        for variable in self.differentiated:
+            if variable in self._carried:
+                self.leaf(variable)  # It is state even if the outputs do not use it.
         self.boundary.sinks += [
             Sink.of("value", x.uid, x.name, self.values[self.index.resolve(x)]) for x in self.outputs
         ]
 
-    def select(self, selectors: Sequence[Selector]) -> list[Variable]:
-        return [x if isinstance(x, Variable) else self.index.select(x) for x in selectors]
+    @property
+    def mixes_batch(self) -> bool:
+        """Whether one sample's results can depend on the others in its batch."""
+        return self.context.mixes_batch or bool(self.differentiated)
 
     def _is_fed(self, variable: Variable) -> bool:
         return variable in self._cuts or variable.kind in (Kind.INPUT, Kind.PLACEHOLDER)
@@ -142,7 +134,7 @@ class Translation:
         assert cut.owner is not None
         for variable in (cut, *cut.owner.inputs):
             try:
-                upstream = Translation(self.index.root, Options(outputs=[variable]))
+                upstream = Translation(Selection(self.index, [variable]))
             except Error:
                 continue
             shape, dtype, axes = type_of(upstream.values[self.index.resolve(variable)])
@@ -150,12 +142,10 @@ class Translation:
                 return replace(cut, shape=shape if variable is cut else cut.shape, dtype=dtype, dynamic_axes=axes)
         return cut
 
-    def optimize(self) -> None:
-        """The rewrites that make differentiation cheaper. State must have been given out before."""
+    def transform(self, stage: Callable[[list[Node]], Sequence[Node]]) -> None:
+        """Rebuilds the graph, and keeps track of the leaves for their gradients. State must have been given out."""
         keys = list(self._leaves)
-        nodes = self.boundary.transform(
-            lambda roots: rewrite(roots, BEFORE_GRADIENTS), [self._leaves[x][0] for x in keys]
-        )
+        nodes = self.boundary.transform(stage, [self._leaves[x][0] for x in keys])
         self._leaves = {x: (node, self._leaves[x][1]) for x, node in zip(keys, nodes, strict=True)}
 
     def give_out_state(self) -> None:
@@ -179,9 +169,9 @@ class Translation:
             advance = core.constant([0, 1], core.INT64)  # Each offset names a stream of its own.
             boundary.sinks.append(Sink("rng", "rng", "rng", None, context.rng + advance))
 
-    def gradients(self, seed: Node) -> list[Sink]:
-        """The gradient of the first output, weighted by `seed`, for each differentiated variable."""
-        output = self.boundary.sinks[0].value
+    def gradients(self, of: Sink, seed: Node) -> list[Sink]:
+        """The gradient of an output, weighted by `seed`, for each differentiated variable."""
+        output = of.value
         leaves = [self._leaf(self.index.resolve(x)) for x in self.differentiated]
         sources = [node for node, _ in leaves]
         found = gradients(output, seed, sources)
@@ -195,26 +185,25 @@ class Translation:
             sinks.append(replace(sink, value=g or core.full(node.shape, 0, node.dtype)))
         return sinks
 
-    def feed_output_gradient(self) -> Node:
-        first = self.boundary.sinks[0]
-        shape = first.value.shape[1:] if first.layout else first.value.shape
-        layout = first.layout
+    def feed_gradient_of(self, output: Sink) -> Node:
+        shape = output.value.shape[1:] if output.layout else output.value.shape
+        layout = output.layout
         if isinstance(layout, SequenceLayout) and layout != self.boundary.axes.get(layout.axis):
             layout = self.boundary.layout(f"{layout.axis} of the output")
         elif layout is not None and not isinstance(layout, SequenceLayout) and layout.batch is not self.boundary.batch:
             layout = replace(layout, batch=core.symbol("rows"))
         free = [n if isinstance(n, int) else FREE for n in shape]
         source = self.boundary.feed(
-            "output_gradient", first.id, f"{first.name or first.id}_gradient", layout, free, first.value.dtype
+            "output_gradient", output.id, f"{output.name or output.id}_gradient", layout, free, output.value.dtype
         )
         seed = source.leaves["values"]
-        if isinstance(layout, SequenceLayout) and first.lengths is not None and layout != first.layout:
+        if isinstance(layout, SequenceLayout) and output.lengths is not None and layout != output.layout:
             seed = core.require(
                 seed,
-                core.all_true(core.equal(layout.lengths, first.lengths)),
+                core.all_true(core.equal(layout.lengths, output.lengths)),
                 "the gradient must have the lengths of the output",
             )
-        return core.reshape(seed, first.value.shape)
+        return core.reshape(seed, output.value.shape)
 
 
 def type_of(x: Operand) -> tuple[tuple[int, ...], DType, tuple[Axis, ...]]:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from cntk2onnx.core.node import Node, rebuild, topological
+from cntk2onnx.core.target import Target
 from cntk2onnx.passes.rules import convolution, linear, selection, sequences, softmax, sparse
 
 Rule = Callable[[Node, Callable[[Node], bool]], Node | None]
-Passes = Sequence[Sequence[Rule]]
 
-BEFORE_GRADIENTS: Passes = (
-    (
+
+def rewrite_before_gradients(roots: Sequence[Node], target: Target) -> list[Node]:
+    """The rules whose results have CNTK's gradient too, and make it cheaper."""
+    rules = [
         softmax.restore_softmax,
         sequences.spread_last,
         sparse.sparse_product,
@@ -24,25 +27,24 @@ BEFORE_GRADIENTS: Passes = (
         linear.hoist_sum,
         linear.weighted_sum,
         selection.leaky_relu,
-    ),
-)
-AFTER_GRADIENTS: Passes = (
-    (
+    ]
+    return _one_pass(roots, rules)
+
+
+def rewrite_after_gradients(roots: Sequence[Node], target: Target) -> list[Node]:
+    rules = [
         sequences.spread_last,
         sequences.sum_outer_products,
         sequences.final_state,
         sparse.sparse_sum,
         softmax.log_sum_gradient,
         linear.hoist_factors,
-    ),
-    (softmax.log_sum_by_softmax, convolution.convolve_rows_apart),
-)
-
-
-def rewrite(roots: Sequence[Node], passes: Passes) -> list[Node]:
-    for rules in passes:
-        roots = _one_pass(roots, rules)
-    return list(roots)
+    ]
+    # These hide the forms that the rules above look for, so they wait until those are done.
+    late: list[Rule] = [softmax.log_sum_by_softmax]
+    if target.cpu_kernels:
+        late.append(partial(convolution.convolve_rows_apart, costs=target.costs))
+    return _one_pass(_one_pass(roots, rules), late)
 
 
 def _one_pass(roots: Sequence[Node], rules: Sequence[Rule]) -> list[Node]:

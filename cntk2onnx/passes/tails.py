@@ -19,11 +19,12 @@ from cntk2onnx.core.primitives.math import (
     sqrt,
 )
 from cntk2onnx.core.primitives.reduce import MatMul
+from cntk2onnx.core.target import Target
 
 _MAGNIFYING = (guarded_log, log, guarded_reciprocal, divide, guarded_power, guarded_sqrt, sqrt)
 
 
-def keep_sigmoid_tails(roots: Sequence[Node]) -> list[Node]:
+def keep_sigmoid_tails(roots: Sequence[Node], target: Target) -> list[Node]:
     """ONNX Runtime's Sigmoid is 0 below -18. A weighted sum hides that; a result, a logarithm or a ranking does not."""
     order, exposed = topological(roots), set(roots)
     for node in reversed(order):

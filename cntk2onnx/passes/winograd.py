@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.node import FLOAT32, Array, Node, constant, size
 from cntk2onnx.core.primitives.convolution import KernelGradient
 from cntk2onnx.core.primitives.move import reshape, transpose, unsqueeze
@@ -26,12 +27,6 @@ _FEWEST_CHANNELS = 16
 """A narrower layer gains too little to be worth five times the rounding error."""
 _LONGEST_SIDE = 512
 """A transform has the square of it in cells, and a file can declare any size."""
-_PATCH_COST = 150
-"""Copying one cell into patches, in multiply-adds."""
-_TRANSFORM_COST = 30
-"""Moving one cell through a transform, besides its arithmetic."""
-_SMALL_BATCH = 8
-"""The rows over which the work on the kernels is taken to spread."""
 
 
 def _evaluation(coefficients: int) -> Array:
@@ -88,9 +83,10 @@ class Tiling:
     across: _Axis
     channels: int
     maps: int
+    costs: Costs
 
     @staticmethod
-    def of(node: Node) -> Tiling | None:
+    def of(node: Node, costs: Costs) -> Tiling | None:
         """For the layer whose kernels have the gradient `node`, if that gains by it."""
         if not isinstance(node.primitive, KernelGradient) or node.dtype != FLOAT32 or node.primitive.groups > 1:
             return None
@@ -99,7 +95,7 @@ class Tiling:
         if len(windows) != 2 or len(sizes) < 6 or any(w.stride * w.dilation > 1 or not 1 < w.size < 6 for w in windows):
             return None
         channels, height, width, maps, down, across = sizes
-        tiling = Tiling(_Axis(windows[0], height, down), _Axis(windows[1], width, across), channels, maps)
+        tiling = Tiling(_Axis(windows[0], height, down), _Axis(windows[1], width, across), channels, maps, costs)
         if min(channels, maps) < _FEWEST_CHANNELS or max(height, width, down, across) > _LONGEST_SIDE or node.in_loop:
             return None
         return tiling if tiling.saving(channels + maps, channels + maps) > 0 else None
@@ -110,12 +106,12 @@ class Tiling:
 
     def saving(self, transformed: int, copied: int) -> float:
         """In multiply-adds for each row, given how many channels need a transform, or else a copy into patches."""
-        down, across, pairs = self.down, self.across, self.channels * self.maps
+        down, across, pairs, costs = self.down, self.across, self.channels * self.maps, self.costs
         cells, taps = down.outputs * across.outputs, down.window.size * across.window.size
         transform = _POINTS * across.tiles * down.inputs * (across.inputs + _POINTS * down.tiles)
-        products = _POINTS**2 * (down.tiles * across.tiles + (taps + _TRANSFORM_COST) / _SMALL_BATCH) * pairs
-        direct = cells * (taps * pairs + _PATCH_COST * copied)
-        return direct - products - transformed * (transform + _TRANSFORM_COST * cells)
+        products = _POINTS**2 * (down.tiles * across.tiles + (taps + costs.tile_cell) / costs.typical_rows) * pairs
+        direct = cells * (taps * pairs + costs.patch_cell * copied)
+        return direct - products - transformed * (transform + costs.tile_cell * cells)
 
     def convolve(self, x: Node, kernels: Node) -> Node:
         products = matmul(self._inputs(x), self._weights(transpose(kernels, (1, 0, 2, 3))))

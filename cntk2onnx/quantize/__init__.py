@@ -15,7 +15,8 @@ import numpy as np
 import onnx
 
 from cntk2onnx.backend.loops.tables import TABLE_BRANCH
-from cntk2onnx.backend.onnx_file import graphs_in, write_onnx
+from cntk2onnx.backend.onnx_file import write_onnx
+from cntk2onnx.core.subgraphs import graphs_in
 from cntk2onnx.errors import Error, UnsupportedError
 from cntk2onnx.quantize.dynamic import MIN_WEIGHTS, quantize_products
 from cntk2onnx.quantize.editing import inline_else

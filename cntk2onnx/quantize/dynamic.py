@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from cntk2onnx.backend.onnx_file import graphs_in
 from cntk2onnx.core.node import Array
+from cntk2onnx.core.subgraphs import graphs_in
 from cntk2onnx.quantize.editing import Editor, read_counts, set_nodes
 
 MIN_WEIGHTS = 4096

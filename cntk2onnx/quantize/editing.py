@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import onnx
 from onnx import helper, numpy_helper
 
-from cntk2onnx.backend.onnx_file import graphs_in, reads
 from cntk2onnx.core.emit import Shared
 from cntk2onnx.core.node import Array
+from cntk2onnx.core.subgraphs import graphs_in, reads
 
 
 class Editor:

@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from cntk2onnx.backend.onnx_file import is_large, reads, write_onnx
+from cntk2onnx.backend.onnx_file import is_large, write_onnx
 from cntk2onnx.core.node import Array
+from cntk2onnx.core.subgraphs import reads
 from cntk2onnx.quantize.editing import Editor, read_counts, set_nodes
 
 _BETWEEN = ("Relu", "Add", "Concat", "MaxPool", "AveragePool")

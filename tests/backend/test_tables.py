@@ -1,6 +1,7 @@
 """Loops over tokens give the same values and gradients from their tables as from their weights."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,9 +11,10 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import cntk2onnx as C
-from cntk2onnx.backend.loops import schedule as scan
 from cntk2onnx.backend.loops.tables import TABLE_BRANCH
-from cntk2onnx.backend.onnx_file import graphs_in
+from cntk2onnx.core.costs import Costs
+from cntk2onnx.core.subgraphs import graphs_in
+from cntk2onnx.core.target import ONNXRUNTIME, TARGETS
 from tests.core_runs import op_types
 
 WORDS, EMBEDDING, SIZE = 11, 1024, 32
@@ -166,16 +168,20 @@ def test_the_file_holds_no_table():
     assert [list(x.dims) for x in model.graph.initializer if x.dims[:1] == [WORDS]] == [[WORDS, EMBEDDING]]
 
 
+def limit_tables(monkeypatch, cells):
+    monkeypatch.setitem(TARGETS, ONNXRUNTIME.name, replace(ONNXRUNTIME, costs=Costs(table_cells=cells)))
+
+
 def test_the_tables_of_a_model_share_one_limit(monkeypatch):
     x = embedded(tokens())
     stacked = other(gates(x, 1)) + recurrence(lambda h: C.sin(gates(x, 1) + h * other(gates(x, 1))))
     assert len(table_branches(C.convert(stacked))) == 2
-    monkeypatch.setattr(scan, "MAX_TABLE_CELLS", WORDS * SIZE)
+    limit_tables(monkeypatch, WORDS * SIZE)
     assert len(table_branches(C.convert(stacked))) == 1
 
 
 def test_a_wide_layer_on_the_way_to_a_table_counts_towards_the_limit(monkeypatch):
-    monkeypatch.setattr(scan, "MAX_TABLE_CELLS", WORDS * 500)
+    limit_tables(monkeypatch, WORDS * 500)
     graphs = [other(gates(C.tanh(gates(embedded(tokens()), 1, width)), 1)) for width in (64, 500)]
     assert [len(table_branches(C.convert(graph))) for graph in graphs] == [1, 0]
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cntk2onnx import core
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.primitives.convolution import convolve, convolve_transposed
 from cntk2onnx.core.primitives.normalization import Standardize, scale_channels
@@ -144,5 +145,5 @@ def test_a_layer_with_few_maps_is_the_same_row_by_row(size, dilation, before, af
     rng, windows = np.random.default_rng(0), (Window(size, 1, dilation, before, after), Window(2, stride, before=1))
     x = core.leaf("x", np.float32, (core.symbol("rows"), 8, core.symbol("height"), 5))
     y = convolve(x, core.constant(rng.normal(size=(3, 8, size, 2)), np.float32), windows)
-    apart = convolve_rows_apart(y, lambda _: True)
+    apart = convolve_rows_apart(y, lambda _: True, Costs())
     np.testing.assert_allclose(*run({x: rng.normal(size=(rows, 8, 10, 5)).astype("f")}, [apart, y]), atol=1e-4)

@@ -10,6 +10,7 @@ from cntk2onnx import core
 from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.primitives.convolution import convolve
 from cntk2onnx.core.primitives.windows import Window
+from cntk2onnx.core.target import ONNXRUNTIME
 from cntk2onnx.passes.rules.tiles import tile_gradients
 from tests.core_runs import compile_graph, op_types, runner
 
@@ -43,7 +44,7 @@ axes = st.builds(Window, st.integers(3, 5), before=st.integers(0, 2), after=st.i
 @given(st.tuples(axes, axes), st.tuples(st.integers(13, 18), st.integers(13, 18)), st.integers(0, 3))
 def test_tiled_gradients_equal_their_definition(windows, image, rows):
     leaves, plain = backward(windows, image)
-    model = compile_graph(leaves, tile_gradients(plain))
+    model = compile_graph(leaves, tile_gradients(plain, ONNXRUNTIME))
     assert not {"Conv", "Gather", "Pad"} & set(op_types(model))
     assert op_types(model).count("MatMul") == 10  # Two for each of three images, two products, two for the kernels.
     rng = np.random.default_rng(0)
@@ -69,7 +70,7 @@ def test_tiled_gradients_equal_their_definition(windows, image, rows):
 )
 def test_other_convolutions_keep_their_plain_gradients(arguments):
     plain = backward(**{"windows": (Window(3), Window(3)), "image": (16, 16)} | arguments)[1]
-    assert tile_gradients(plain) == plain
+    assert tile_gradients(plain, ONNXRUNTIME) == plain
 
 
 @pytest.mark.parametrize("layer", [C.convolution, C.convolution_transpose])

@@ -9,6 +9,7 @@ from onnx import helper
 
 from cntk2onnx.backend.loops.segments import Blocks
 from cntk2onnx.backend.loops.steppers import Block, Stepper
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitter, tensor_type
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.node import BOOL, INT64, Node, as_node, symbol
@@ -18,9 +19,6 @@ from cntk2onnx.core.primitives.move import arange, concat, full, narrow, reshape
 from cntk2onnx.core.primitives.reduce import swap_last
 from cntk2onnx.core.primitives.sequences import longest, pack, starts
 
-_BLOCK_OVERHEAD = 2_000_000
-"""The multiply-adds that take as long as starting one more block of steps."""
-
 
 @dataclass(frozen=True)
 class Batching:
@@ -28,6 +26,7 @@ class Batching:
     stepper: Stepper
     finals: Sequence[int]
     """The carries whose final states are wanted."""
+    costs: Costs
 
     def one_sequence(self, op: Emitter) -> list[Node]:
         loop, stepper = self.loop, self.stepper
@@ -40,7 +39,7 @@ class Batching:
     def spare_frames(self) -> int:
         """How much padding takes as long as starting one more block. It is 0 if there must be none."""
         cost = None if self.finals and not self.stepper.heeds_lengths else self.stepper.frame_cost
-        return _BLOCK_OVERHEAD // cost if cost else 0
+        return self.costs.segment_start // cost if cost else 0
 
     def padded(self, op: Emitter) -> list[Node]:
         """One block for all sequences. Past its end, each goes on over other frames, and those results are dropped."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from cntk2onnx.backend.loops.affine import Affine, AffineReader, Polynomial, as_dense, polynomial, unwrapped, width
 from cntk2onnx.backend.loops.steppers import Block
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitter
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.node import FLOAT64, Array, Node, Primitive, constant, loop_body
@@ -18,8 +19,6 @@ from cntk2onnx.core.primitives.math import multiply, relu, sigmoid, tanh
 from cntk2onnx.core.primitives.move import broadcast, concat, is_full_of, reshape
 
 _ACTIVATIONS: dict[Primitive, str] = {tanh: "Tanh", relu: "Relu", sigmoid: "Sigmoid"}
-_ACTIVATION_COST = 400
-"""For one hidden unit, in multiply-adds."""
 _SMALL_MATRIX = 256 * 256
 
 
@@ -38,7 +37,7 @@ class Equations:
 class CellStepper:
     heeds_lengths = True
 
-    def __init__(self, loop: Loop, equations: Equations, wanted: Sequence[Node]) -> None:
+    def __init__(self, loop: Loop, equations: Equations, wanted: Sequence[Node], costs: Costs) -> None:
         self._loop, self._equations, self._wanted = loop, equations, wanted
         hidden, gates = loop.carries[equations.carries[0]], equations.gates
         size = len(gates[0].bias)
@@ -65,7 +64,7 @@ class CellStepper:
         products = sum(w.size for gate in gates for x, w in gate.terms.items() if w.ndim == 2 and x is not hidden)
         self.wasted: int = arrays["W"].size - products
         """Multiply-adds for each frame that only pass on an input which is at the gates already."""
-        self.frame_cost: int | None = arrays["W"].size + arrays["R"].size + _ACTIVATION_COST * size
+        self.frame_cost: int | None = arrays["W"].size + arrays["R"].size + costs.cell_activations * size
         rows = [broadcast(reshape(x, (x.shape[0], width(x) or 0)), (loop.frames, width(x) or 0)) for x in sources]
         self.scanned = [concat(rows, 1)]
         self.per_sequence: list[Node] = []
@@ -97,7 +96,7 @@ class CellStepper:
 
 
 @np.errstate(all="ignore")  # Weights may be infinite.
-def fuse_cell(loop: Loop, wanted: Sequence[Node]) -> CellStepper | None:
+def fuse_cell(loop: Loop, wanted: Sequence[Node], costs: Costs) -> CellStepper | None:
     size = width(loop.carries[0])
     if size is None or any(c.dtype.kind != "f" or c.dtype == FLOAT64 or width(c) != size for c in loop.carries):
         return None  # ONNX Runtime has no cells in double.
@@ -115,7 +114,7 @@ def fuse_cell(loop: Loop, wanted: Sequence[Node]) -> CellStepper | None:
             and all(len(gate.bias) == size for gate in equations.gates)
             and all(unwrapped(x) is unwrapped(loop.updates[hidden]) for x in wanted)
         ):
-            return CellStepper(loop, equations, wanted)
+            return CellStepper(loop, equations, wanted, costs)
     return None
 
 

@@ -10,6 +10,7 @@ from cntk2onnx.backend.loops.batching import Batching
 from cntk2onnx.backend.loops.cells import CellStepper, fuse_cell
 from cntk2onnx.backend.loops.steppers import ScanStepper, Stepper
 from cntk2onnx.backend.loops.tables import TABLE_BRANCH, TableStepper, tabulate
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Branch, Emitter
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.node import INT64, Node, as_node
@@ -18,25 +19,17 @@ from cntk2onnx.core.primitives.move import reshape
 from cntk2onnx.core.primitives.reduce import reduce_min
 from cntk2onnx.core.primitives.sequences import longest
 
-_STEP_OVERHEAD = 550_000
-"""What a step of a Scan takes more than one of a fused kernel. Costs here are in multiply-adds that take as long."""
-_LSTM_LEAD = 350
-"""What the LSTM kernel saves on each hidden unit of each row, by spreading its activations over the cores."""
-_TYPICAL_ROWS = 8
-"""In a step of a batch."""
-_RAGGED_BLOCKS = 32
-"""Sorting and cutting even a large batch costs no more than starting this many blocks."""
 
-
-def _lead(cell: CellStepper) -> int:
+def _lead(cell: CellStepper, costs: Costs) -> int:
     """What the kernel saves over a Scan on each row."""
-    return (_LSTM_LEAD * cell.size if cell.op_type == "LSTM" else 0) - cell.wasted
+    return (costs.lstm_lead * cell.size if cell.op_type == "LSTM" else 0) - cell.wasted
 
 
 @dataclass(frozen=True)
 class Plan:
     loop: Loop
     finals: Sequence[int]
+    costs: Costs
     single: Stepper
     several: Stepper
     table: TableStepper | None
@@ -44,20 +37,22 @@ class Plan:
     """The rows that an average step must exceed for the table to pay."""
 
     @staticmethod
-    def of(loop: Loop, wanted: Sequence[Node], finals: Sequence[int], *, fuse: bool, tables: bool) -> Plan:
-        cell, scan = fuse_cell(loop, wanted) if fuse else None, ScanStepper(loop, wanted)
-        table = tabulate(scan) if tables else None
-        if cell is None or (lead := _lead(cell)) < -_STEP_OVERHEAD:
-            return Plan(loop, finals, scan, scan, table, 1)
+    def of(
+        loop: Loop, wanted: Sequence[Node], finals: Sequence[int], costs: Costs, *, fuse: bool, tables: bool
+    ) -> Plan:
+        cell, scan = fuse_cell(loop, wanted, costs) if fuse else None, ScanStepper(loop, wanted, costs)
+        table = tabulate(scan, costs) if tables else None
+        if cell is None or (lead := _lead(cell, costs)) < -costs.scan_step:
+            return Plan(loop, finals, costs, scan, scan, table, 1)
         # The RNN kernel's activation is not vectorised, which costs a batch more than the steps of a Scan do.
-        if cell.op_type == "RNN" or lead * _TYPICAL_ROWS < -_STEP_OVERHEAD:
-            return Plan(loop, finals, cell, scan, table, 1)
+        if cell.op_type == "RNN" or lead * costs.typical_rows < -costs.scan_step:
+            return Plan(loop, finals, costs, cell, scan, table, 1)
         if table and table.saved > lead:
-            return Plan(loop, finals, cell, cell, table, _STEP_OVERHEAD // (table.saved - lead) + 1)
-        return Plan(loop, finals, cell, cell, None, 1)
+            return Plan(loop, finals, costs, cell, cell, table, costs.scan_step // (table.saved - lead) + 1)
+        return Plan(loop, finals, costs, cell, cell, None, 1)
 
     def batching(self, stepper: Stepper) -> Batching:
-        return Batching(self.loop, stepper, self.finals)
+        return Batching(self.loop, stepper, self.finals, self.costs)
 
 
 def run_loops(op: Emitter, plans: Sequence[Plan]) -> Sequence[Node]:
@@ -102,6 +97,6 @@ def _padded_or_ragged(batchings: Sequence[Batching], op: Emitter) -> Sequence[No
         return _each(Batching.ragged, batchings)(op)
     # On an empty sequence, the kernels give zeros instead of the initial state.
     none_empty = greater(reshape(reduce_min(lengths), ()), 0)
-    cheap = less(longest(lengths) * batch - frames, spare_frames * minimum(batch, _RAGGED_BLOCKS))
+    cheap = less(longest(lengths) * batch - frames, spare_frames * minimum(batch, op.target.costs.sorting_segments))
     padded, ragged = (_each(way, batchings) for way in (Batching.padded, Batching.ragged))
     return op.choose(logical_and(cheap, none_empty), padded, ragged)

@@ -10,13 +10,15 @@ from typing import ClassVar
 
 from cntk2onnx.backend.loops.plans import Plan, run_loops
 from cntk2onnx.backend.loops.steppers import ScanStepper
-from cntk2onnx.backend.loops.tables import MAX_TABLE_CELLS, tabulate
+from cntk2onnx.backend.loops.tables import tabulate
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitted, Emitter, Pick
 from cntk2onnx.core.loop import EveryStep, FinalState, Loop, Recur
 from cntk2onnx.core.node import BOOL, Node, Primitive, Type, as_nodes, depths_of, redirect, topological
+from cntk2onnx.core.target import Target
 
 
-def schedule_loops(roots: Sequence[Node], *, fuse: bool = True) -> list[Node]:
+def schedule_loops(roots: Sequence[Node], target: Target, *, fuse: bool = True) -> list[Node]:
     """Gathers all that is read from each loop, so that it runs once and keeps nothing else.
 
     Loops that lie equally many loops deep are independent. Over the same sequences, they share their index maps.
@@ -31,7 +33,8 @@ def schedule_loops(roots: Sequence[Node], *, fuse: bool = True) -> list[Node]:
         groups[Loop(loop).lengths, max(depths[node] for node in nodes)].append(loop)
 
     replaced: dict[Node, Node] = {}
-    spare_cells = MAX_TABLE_CELLS
+    costs = target.costs
+    spare_cells = costs.table_cells
     for group in groups.values():
         parts: list[_Part] = []
         inputs: list[Node] = []
@@ -40,7 +43,7 @@ def schedule_loops(roots: Sequence[Node], *, fuse: bool = True) -> list[Node]:
             finals = {node: node.primitive.index for node in readers[loop] if isinstance(node.primitive, FinalState)}
             every = [node for node in readers[loop] if node not in finals]
             wanted = [node.inputs[1] for node in every]
-            table = tabulate(ScanStepper(Loop(loop), wanted)) if fuse else None
+            table = tabulate(ScanStepper(Loop(loop), wanted, costs), costs) if fuse and target.cpu_kernels else None
             cells = table.cells if table and table.cells <= spare_cells else 0
             spare_cells -= cells
             parts.append(_Part(Loop(loop).reverse, len(loop.inputs), len(every), tuple(finals.values()), cells > 0))
@@ -73,10 +76,12 @@ class Run(Primitive):
     def infer(self, *inputs: Node) -> Type:
         return BOOL, ()
 
-    def _plans(self, inputs: Iterator[Node]) -> Iterator[Plan]:
+    def _plans(self, inputs: Iterator[Node], costs: Costs) -> Iterator[Plan]:
         for part in self.parts:
             loop = Loop(Recur(part.reverse)(*islice(inputs, part.inputs)))
-            yield Plan.of(loop, list(islice(inputs, part.wanted)), part.finals, fuse=self.fuse, tables=part.tables)
+            yield Plan.of(
+                loop, list(islice(inputs, part.wanted)), part.finals, costs, fuse=self.fuse, tables=part.tables
+            )
 
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
-        return tuple(map(op.name, run_loops(op, list(self._plans(iter(inputs))))))
+        return tuple(map(op.name, run_loops(op, list(self._plans(iter(inputs), op.target.costs)))))

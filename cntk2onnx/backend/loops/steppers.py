@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitter
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.node import Dim, Node, as_node, loop_body, rebuild, size
@@ -45,14 +46,12 @@ class Stepper(Protocol):
 
 
 _NEVER_FAIL = (Elementwise, Cast, MatMul, Reduce, Softmax, Reshape, Broadcast, Slice, Concat, Transpose)
-_CELL_COST = 25
-"""Any other op's work on one cell, in multiply-adds."""
 
 
-def _frame_cost(body: Sequence[Node]) -> int | None:
-    total = _CELL_COST
+def _frame_cost(body: Sequence[Node], costs: Costs) -> int | None:
+    total = costs.elementwise_cell
     for node in body:
-        cost = size((*node.shape[1:], node.inputs[0].shape[-1] if node.primitive == matmul else _CELL_COST))
+        cost = size((*node.shape[1:], node.inputs[0].shape[-1] if node.primitive == matmul else costs.elementwise_cell))
         if not isinstance(cost, int) or not isinstance(node.primitive, _NEVER_FAIL):
             return None
         total += cost
@@ -64,7 +63,7 @@ class ScanStepper:
 
     heeds_lengths = False
 
-    def __init__(self, loop: Loop, wanted: Sequence[Node]) -> None:
+    def __init__(self, loop: Loop, wanted: Sequence[Node], costs: Costs) -> None:
         self._loop, self._results = loop, [*loop.updates, *wanted]
         carries = set(loop.carries)
         self._body = [node for node in loop_body(self._results) if node not in carries]
@@ -79,7 +78,7 @@ class ScanStepper:
         self.scanned = self.scanned or [broadcast(as_node(0), [loop.frames])]  # Scan counts steps by its inputs.
         factors = dict.fromkeys(node.inputs[1] for node in self._body if node.primitive == matmul)
         self._weights = [x for x in factors if x.rank == 2 and not x.in_loop and x not in framed]
-        self.frame_cost = _frame_cost(self._body)
+        self.frame_cost = _frame_cost(self._body, costs)
         self.per_sequence = [x.inputs[0] for x in self._spreads]
         self.shared = [x for x in outside if not x.in_loop and x not in framed] + [x.inputs[0] for x in self._repeats]
 

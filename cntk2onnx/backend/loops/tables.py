@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cntk2onnx.backend.loops.steppers import Block, ScanStepper
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitted, Emitter
 from cntk2onnx.core.node import (
     Constant,
@@ -30,10 +31,6 @@ from cntk2onnx.core.primitives.reduce import all_true, matmul
 
 TABLE_BRANCH = "one-hot batch"
 """What the name of the If starts with."""
-MAX_TABLE_CELLS = 2**24
-"""For a whole model. A table takes memory in every session, whatever is run on it."""
-_WORTH_A_TABLE = 2**15
-"""Multiply-adds for each frame."""
 _DEPTH = 12
 """More ops than lie between an embedding and the gates that it feeds."""
 
@@ -64,12 +61,12 @@ class TableStepper:
         return self._scan.run(op, replace(block, scanned=[given[x] for x in self._scan.scanned]))
 
 
-def tabulate(scan: ScanStepper) -> TableStepper | None:
+def tabulate(scan: ScanStepper, costs: Costs) -> TableStepper | None:
     """Makes tables of what the Scan reads that depends on nothing but one input's token and stored weights."""
     reader = _Reader()
     tables = {x: table for x in scan.scanned if (table := reader.read(x, _DEPTH)) and table is not x}
     saved = sum(known_size(node.inputs[1].shape) for node in topological(tables.values()) if node.primitive == matmul)
-    if reader.tokens is None or saved < _WORTH_A_TABLE:
+    if reader.tokens is None or saved < costs.table_saving:
         return None
     return TableStepper(scan, {x: _in_one_op(table) for x, table in tables.items()}, *reader.tokens, saved)
 

@@ -15,9 +15,6 @@ from cntk2onnx.errors import GraphError
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
 
-_WIDE_ROW = 32
-"""Cells from which copying a row is cheaper than scattering it."""
-
 
 @dataclass(frozen=True)
 class Take(Primitive):
@@ -106,8 +103,8 @@ def one_hot(indices: Node, classes: Dim, dtype: DTypeLike) -> Node:
 def scatter_add(values: Node, indices: Node, length: Dim, axis: int = 0) -> Node:
     """The transpose of `take`: adds the slices of `values` into `length` slices of zeros."""
     count, trailing = size(indices.shape), values.shape[axis + indices.rank :]
-    values, width = reshape(values, (*values.shape[:axis], count, *trailing)), size(trailing)
-    if axis == 0 and isinstance(width, int) and width >= _WIDE_ROW:
+    values = reshape(values, (*values.shape[:axis], count, *trailing))
+    if axis == 0 and trailing:
         return _ScatterRows()(values, reshape(indices, [count]), as_node(length))
     return scatter_along(values, _for_each_cell(indices, values, axis), length, axis)
 
@@ -118,7 +115,10 @@ def _for_each_cell(indices: Node, values: Node, axis: int) -> Node:
 
 @dataclass(frozen=True)
 class _ScatterRows(Primitive):
-    """Only rows with a repeated index go through ScatterElements, which is slow. ScatterND's threads race on them."""
+    """Of wide rows, only those with a repeated index go through ScatterElements, which is slow on a CPU.
+
+    ScatterND would be quicker, but its threads race on repeated indices.
+    """
 
     def infer(self, values: Node, indices: Node, length: Node) -> Type:
         return values.dtype, resized(values.shape, 0, length)
@@ -127,6 +127,9 @@ class _ScatterRows(Primitive):
         return (take(g, indices),)
 
     def emit(self, op: Emitter, y: Node, values: Node, indices: Node, length: Node) -> Emitted:
+        width = size(values.shape[1:])
+        if not (op.target.cpu_kernels and isinstance(width, int) and width >= op.target.costs.wide_row):
+            return scatter_along(values, _for_each_cell(indices, values, 0), length, 0)
         last = LastWriter()(indices, length)
         collector = take(last, indices)
         repeats = non_zero(op, collector - arange(indices.shape[0]))

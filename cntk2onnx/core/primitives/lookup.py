@@ -12,13 +12,6 @@ from cntk2onnx.core.primitives.math import absolute, cast, greater
 from cntk2onnx.core.primitives.move import is_full_of, pad, reshape, squeeze, unsqueeze
 from cntk2onnx.core.primitives.reduce import cumulative_sum, matmul, reduce_sum
 
-_CACHED = 2**18
-"""Gathered cells that fit the cache at once."""
-_FEW = 2**19
-"""Gathered cells below which skipping the unused slots saves less than it costs."""
-_SEGMENT = 32
-"""Slots that are used or skipped together."""
-
 
 @dataclass(frozen=True)
 class Lookup(Primitive):
@@ -39,15 +32,19 @@ class Lookup(Primitive):
         if slots == 1:
             rows = take(table, squeeze(indices, -1))
             return rows if is_full_of(values, 1) else rows * values
-        if self.few_slots or values.rank > 2 or not isinstance(table.shape[1], int) or table.shape[1] == 0:
+        if self.few_slots or not op.target.cpu_kernels:
             return _all_rows(values, indices, table)
-        parts, cells = (values, indices, table), op.wrap(op.Size(indices), INT64, ())
+        if values.rank > 2 or not isinstance(table.shape[1], int) or table.shape[1] == 0:
+            return _all_rows(values, indices, table)
+        parts, cells, costs = (values, indices, table), op.wrap(op.Size(indices), INT64, ()), op.target.costs
 
         def large(branch: Emitter) -> Sequence[Node]:
-            wide = greater(as_node(slots), _SEGMENT)
+            wide = greater(as_node(slots), costs.slot_group)
             return branch.choose(wide, lambda inner: [_by_segments(inner, *parts)], lambda _: [_all_rows(*parts)])
 
-        return op.choose(greater(cells, _FEW // table.shape[1]), large, lambda _: [_all_rows(*parts)])[0]
+        return op.choose(
+            greater(cells, costs.few_gathered_cells // table.shape[1]), large, lambda _: [_all_rows(*parts)]
+        )[0]
 
 
 def _all_rows(values: Node, indices: Node, table: Node) -> Node:
@@ -58,7 +55,8 @@ def _by_segments(op: Emitter, values: Node, indices: Node, table: Node) -> Node:
     """Cuts the rows into segments, and sums those in use, a cacheful at a time."""
     (rows, slots), width = values.shape, table.shape[1]
     assert isinstance(width, int)
-    span, group = _SEGMENT, max(_CACHED // (_SEGMENT * width), 1)
+    span = op.target.costs.slot_group
+    group = max(op.target.costs.cached_cells // (span * width), 1)
     per_row = (slots + (span - 1)) // span
     segments = [reshape(pad(x, {1: (0, per_row * span - slots)}), (rows * per_row, span)) for x in (values, indices)]
     used = cast(cast(squeeze(reduce_sum(absolute(segments[0]), 1), 1), BOOL), INT64)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from cntk2onnx.core.node import (
+    ARITHMETIC,
     BOOL,
     FLOAT16,
     FLOAT32,
@@ -251,3 +252,6 @@ def cast(x: Node, dtype: DTypeLike) -> Node:
 
 def total(terms: Sequence[Node]) -> Node:
     return sum(terms[1:], terms[0])
+
+
+ARITHMETIC.update(add=add, subtract=subtract, multiply=multiply, divide=divide, negate=negate)

@@ -31,10 +31,6 @@ if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
 
 
-_WIDE = 512
-"""Columns from which transposing the left factor once beats doing so for each panel of the right one."""
-
-
 @dataclass(frozen=True, eq=False)
 class Reduction:
     """Called with a node and axes (all by default), it reduces each of them to size 1."""
@@ -185,7 +181,8 @@ class MatMul(Primitive):
         return matmul(g, swap_last(b)), matmul(swap_last(left), right)
 
     def emit(self, op: Emitter, y: Node, a: Node, b: Node) -> Emitted:
-        if isinstance(a.primitive, Transpose) and b.rank == 2 and isinstance(b.shape[1], int) and b.shape[1] >= _WIDE:
+        wide = b.rank == 2 and isinstance(b.shape[1], int) and b.shape[1] >= op.target.costs.wide_product
+        if op.target.cpu_kernels and wide and isinstance(a.primitive, Transpose):
             return op.MatMul(op.unfused(a, a.rank), b)
         return op.MatMul(a, b)
 

@@ -9,11 +9,11 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from cntk2onnx.backend.onnx_file import graphs_in
-from cntk2onnx.backend.serialize import OPSET
 from cntk2onnx.core.emit import Emitted, Emitter, tensor_type
 from cntk2onnx.core.node import Dim, DType, Node, as_nodes
 from cntk2onnx.core.primitives.foreign import Backward, Foreign, Result
+from cntk2onnx.core.subgraphs import graphs_in
+from cntk2onnx.core.target import FUNCTION_OPSET
 from cntk2onnx.errors import Error, GraphError
 
 
@@ -54,7 +54,7 @@ class Script:
             output=[onnx.ValueInfoProto(name=name) for name in self.main.output],
         )
         graph.node[0].attribute.extend(helper.make_attribute(*item) for item in self.attributes(state).items())
-        opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(f.domain, 1) for f in self.functions)]
+        opsets = [helper.make_opsetid("", FUNCTION_OPSET), *(helper.make_opsetid(f.domain, 1) for f in self.functions)]
         model = helper.make_model(graph, functions=self.functions, opset_imports=opsets)
         try:
             outputs = onnx.shape_inference.infer_shapes(model, True, True, True).graph.output
@@ -85,15 +85,16 @@ def _for_our_opset(given: onnx.FunctionProto) -> onnx.FunctionProto:
     """A copy that declares the versions of the model. Any opset will do in which its ops mean the same."""
     function = onnx.FunctionProto.FromString(given.SerializeToString())
     function.ClearField("value_info")  # Our IR version has no such field.
-    version = next((opset.version for opset in function.opset_import if not opset.domain), OPSET)
+    version = next((opset.version for opset in function.opset_import if not opset.domain), FUNCTION_OPSET)
     for op_type in {node.op_type for node in _nodes(function) if not node.domain}:
         theirs, ours = (
-            onnx.defs.has(op_type, v) and onnx.defs.get_schema(op_type, v).since_version for v in (version, OPSET)
+            onnx.defs.has(op_type, v) and onnx.defs.get_schema(op_type, v).since_version
+            for v in (version, FUNCTION_OPSET)
         )
         if theirs != ours or not ours:
-            raise Error(f"{function.name} uses {op_type} of opset {version}; write it with opset {OPSET}")
+            raise Error(f"{function.name} uses {op_type} of opset {version}; write it with opset {FUNCTION_OPSET}")
     for opset in function.opset_import:
-        opset.version = 1 if opset.domain else OPSET
+        opset.version = 1 if opset.domain else FUNCTION_OPSET
     return function
 
 

@@ -14,9 +14,6 @@ from cntk2onnx.core.primitives.reduce import reduce_max, reduce_sum, sum_all
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
 
-_WIDE_FRAME = 128
-"""From here, a turn of a Loop for each sequence costs less than scattering its cells."""
-
 
 @dataclass(frozen=True)
 class Pack(Primitive):
@@ -152,7 +149,7 @@ class SumFrames(Primitive):
 
     def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
         width = size(packed.shape[1:])
-        if isinstance(width, int) and width < _WIDE_FRAME:
+        if isinstance(width, int) and width < op.target.costs.wide_frame:
             return scatter_add(packed, owners(lengths, packed.shape[0]), lengths.shape[0])
         op.name(firsts := starts(lengths))
 

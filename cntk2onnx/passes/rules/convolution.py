@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.node import Node, size
 from cntk2onnx.core.primitives.convolution import Convolve, ConvolveTransposed, convolve
 from cntk2onnx.core.primitives.math import total
 from cntk2onnx.core.primitives.move import narrow, reshape, transpose
 from cntk2onnx.core.primitives.reduce import matmul, swap_last
-
-_FEW_MAPS = 4
 
 
 def whole_image_product(node: Node, sole: Callable[[Node], bool]) -> Node | None:
@@ -25,7 +24,7 @@ def whole_image_product(node: Node, sole: Callable[[Node], bool]) -> Node | None
     return reshape(matmul(images, swap_last(weights)), node.shape)
 
 
-def convolve_rows_apart(node: Node, sole: Callable[[Node], bool]) -> Node | None:
+def convolve_rows_apart(node: Node, sole: Callable[[Node], bool], costs: Costs) -> Node | None:
     """ONNX Runtime computes 8 or 16 maps at a time. A layer with few fills them with the rows of its kernels."""
     if isinstance(node.primitive, ConvolveTransposed):
         node = node.primitive.as_convolution(*node.inputs[:2]) or node
@@ -33,7 +32,7 @@ def convolve_rows_apart(node: Node, sole: Callable[[Node], bool]) -> Node | None
         return None
     (x, kernels), (down, across) = node.inputs, node.primitive.windows
     maps, channels, height, width = kernels.shape
-    if not (isinstance(maps, int) and isinstance(channels, int) and 0 < maps <= _FEW_MAPS < channels):
+    if not (isinstance(maps, int) and isinstance(channels, int) and 0 < maps <= costs.few_maps < channels):
         return None
     if down.size < 3 or down.stride > 1:
         return None

@@ -21,6 +21,7 @@ from cntk2onnx.core.primitives.math import (
 )
 from cntk2onnx.core.primitives.move import Broadcast, Reshape, Slice, Transpose
 from cntk2onnx.core.primitives.reduce import Reduce, reduce_sum
+from cntk2onnx.core.target import Target
 
 _TINY = 1e-30
 _UNGUARDED: dict[Primitive, tuple[float, Callable[[Node], Node]]] = {
@@ -31,7 +32,7 @@ _UNGUARDED: dict[Primitive, tuple[float, Callable[[Node], Node]]] = {
 """The floor of the input from which each op needs no guard, and the plain op."""
 
 
-def drop_idle_guards(roots: Sequence[Node]) -> list[Node]:
+def drop_idle_guards(roots: Sequence[Node], target: Target) -> list[Node]:
     floors: dict[Node, float] = {}
 
     def floor(x: Node, depth: int = 16) -> float:

@@ -23,6 +23,7 @@ from cntk2onnx.core.primitives.math import (
 )
 from cntk2onnx.core.primitives.move import is_full_of
 from cntk2onnx.core.primitives.trigonometry import acos, asin, atanh
+from cntk2onnx.core.target import Target
 
 
 def leaky_relu(node: Node, sole: Callable[[Node], bool]) -> Node | None:
@@ -52,7 +53,7 @@ _prelu = Elementwise(_emit_prelu, lambda x, slope: np.where(x < 0, slope * x, x)
 _STEEP = (guarded_sqrt, guarded_power, asin, acos, atanh)
 
 
-def multiply_gates(roots: Sequence[Node]) -> list[Node]:
+def multiply_gates(roots: Sequence[Node], target: Target) -> list[Node]:
     """A ReLU must select its gradient only to stop an infinite one, which needs an op with an infinite slope."""
     order = topological(roots)
     if any(node.primitive in _STEEP for node in order):

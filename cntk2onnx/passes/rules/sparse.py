@@ -11,6 +11,7 @@ from cntk2onnx.core.primitives.lookup import Lookup, lookup
 from cntk2onnx.core.primitives.math import add, multiply
 from cntk2onnx.core.primitives.move import Reshape, full, reshape
 from cntk2onnx.core.primitives.reduce import Reduce, matmul, reduce_sum
+from cntk2onnx.core.target import Target
 
 
 def _sparse(x: Node) -> tuple[Node, Node] | None:
@@ -52,7 +53,7 @@ def sparse_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     return None
 
 
-def embed_tokens(roots: Sequence[Node]) -> list[Node]:
+def embed_tokens(roots: Sequence[Node], target: Target) -> list[Node]:
     """The frames of a recurrence are tokens, not large bags, so their lookups need no choice at run time."""
     order = topological(roots)
     frames = {Loop(node).frames for node in order if isinstance(node.primitive, Recur)}

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from cntk2onnx.core.node import Node, Primitive, Shape, depths_of, redirect, topological
 from cntk2onnx.core.primitives.convolution import Convolve, ConvolveTransposed
 from cntk2onnx.core.primitives.move import reshape
+from cntk2onnx.core.target import Target
 from cntk2onnx.passes.winograd import Tiling
 
 
-def tile_gradients(roots: Sequence[Node]) -> list[Node]:
+def tile_gradients(roots: Sequence[Node], target: Target) -> list[Node]:
     """An input's gradient follows only where that of the kernels has paid for the transform that they share."""
     order = topological(roots)
-    tilings = {node: tiling for node in order if (tiling := Tiling.of(node))}
+    tilings = {node: tiling for node in order if (tiling := Tiling.of(node, target.costs))}
     if not tilings:
         return list(roots)
     replaced: dict[Node, Node] = {}

@@ -8,7 +8,7 @@ from typing import Protocol
 from cntk._building.function import Function
 from cntk._building.primitives import Tensor, block, primitive
 from cntk.axis import AxesLike, AxisLike, plain_axes, plain_axis
-from cntk.ops import elementwise
+from cntk.ops.elementwise import sqrt
 from cntk.variables import Variable
 from cntk2onnx.errors import GraphError
 from cntk2onnx.graph.axis import Axis, AxisKind
@@ -82,7 +82,7 @@ reduce_prod = _plain("Prod", "The product")
 reduce_log_sum_exp = _plain("LogSum", "log(sum(exp(x)))")
 reduce_sum_square = _reduction("ReduceSumSquare", _sum_of_squares, "The sum of squares")
 reduce_l1 = _reduction("ReduceL1", lambda x, axes, keep: _over("Sum", abs(x), axes, keep), "The sum of magnitudes")
-reduce_l2 = _reduction("ReduceL2", lambda *args: elementwise.sqrt(_sum_of_squares(*args)), "The Euclidean norm")
+reduce_l2 = _reduction("ReduceL2", lambda *args: sqrt(_sum_of_squares(*args)), "The Euclidean norm")
 
 
 def argmax(x: Tensor, axis: AxisLike = None, name: str = "") -> Function:

@@ -14,7 +14,6 @@ from cntk._building.function import Function
 from cntk._building.running import results_of, variable_of, variables_of
 from cntk.learners.learner import Learner
 from cntk.train.checkpoint import Checkpointer
-from cntk2onnx import api
 from cntk2onnx.backend import onnx_file
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.execution.program import Program, Request, prepare
@@ -135,7 +134,7 @@ class Trainer:
         self, path: str | os.PathLike[str] | None = None, *, sequences: Literal["padded", "packed"] = "padded"
     ) -> onnx.ModelProto:
         """The training step as plain ONNX, whose state starts from where this trainer is now."""
-        step = api.plain_onnx(self._step().translate(set(), Options(sequences=sequences)))
+        step = self._step().export(set(), Options(sequences=sequences)).model
         if path is not None:
             onnx_file.write_onnx(step, Path(path))
         return step

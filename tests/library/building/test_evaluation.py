@@ -13,8 +13,8 @@ ONES = np.ones((1, 200), np.float32)
 
 
 def test_changing_a_value_converts_only_once_more(monkeypatch):
-    conversions, complete = [], evaluation.complete
-    monkeypatch.setattr(evaluation, "complete", lambda translation: conversions.append(complete(translation)))
+    conversions, export = [], evaluation.export
+    monkeypatch.setattr(evaluation, "export", lambda *args, **kwargs: conversions.append(1) or export(*args, **kwargs))
     scale = C.parameter(1, 2)
     result = C.input_variable(1) * C.square(scale)
     assert [result.eval([[3]]).item() for _ in range(2)] == [12, 12]

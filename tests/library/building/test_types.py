@@ -116,10 +116,10 @@ def test_scripts_find_the_builders_where_cntk_has_them():
     script = """
 import sys, cntk2onnx as C
 assert "numpy" not in sys.modules
-from cntk2onnx.ops import convolution, relu, sequence
-from cntk2onnx.ops.functions import CloneMethod, load_model
-from cntk2onnx.ops.sequence import last
-from cntk2onnx.logging.graph import find_by_name
+from cntk.ops import convolution, relu, sequence
+from cntk.ops.functions import CloneMethod, load_model
+from cntk.ops.sequence import last
+from cntk.logging.graph import find_by_name
 assert (relu, convolution, sequence, C.ops.pooling) == (C.relu, C.convolution, C.sequence, C.pooling)
 assert C.losses.squared_error is C.squared_error and C.initializer.normal is C.normal is not C.random.normal
 assert last is C.sequence.last and not hasattr(C, "no_such_op")

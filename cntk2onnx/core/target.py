@@ -1,0 +1,35 @@
+"""All that depends on where an exported file will run. The rest of the compiler asks this value, never a name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cntk2onnx.core.costs import Costs
+
+Precision = Literal["full", "float16", "int8"]
+FUNCTION_OPSET = 18
+"""The opset of model-local functions, and so of every file that may have them."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    opset: int = FUNCTION_OPSET
+    functions: bool = True
+    """Whether the file may hold model-local functions."""
+    control_flow: frozenset[str] = frozenset({"If", "Loop", "Scan"})
+    ragged: bool = True
+    """Whether the sequences of one call may differ in length."""
+    assertions: bool = True
+    """Whether the file may hold nodes that only make a run fail on bad input."""
+    cpu_kernels: bool = False
+    """Whether the graph may be shaped around ONNX Runtime's CPU kernels, as `costs` advise."""
+    precision: Precision = "full"
+    costs: Costs = field(default_factory=Costs)
+
+
+ONNXRUNTIME = Target("onnxruntime", cpu_kernels=True)
+CUDA = Target("cuda")
+PORTABLE = Target("portable", 15, functions=False, control_flow=frozenset({"Scan"}), ragged=False, assertions=False)
+TARGETS = {target.name: target for target in (ONNXRUNTIME, CUDA, PORTABLE)}

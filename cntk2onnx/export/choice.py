@@ -1,0 +1,43 @@
+"""Turns the names in the options into variables, and chooses the outputs where none are named."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from cntk2onnx.errors import GraphError
+from cntk2onnx.export.options import Options, Selector
+from cntk2onnx.export.roles import Roles, find_roles
+from cntk2onnx.graph.index import GraphIndex
+from cntk2onnx.graph.model import Function, Variable
+from cntk2onnx.lowering.selection import ALL_PARAMETERS, Selection
+from cntk2onnx_runtime.signature import Encoding
+
+
+def choose(root: Function, options: Options, carried: Collection[Variable] = ()) -> tuple[Selection, Roles | None]:
+    index = GraphIndex(root)
+
+    def select(selectors: Sequence[Selector]) -> list[Variable]:
+        return [x if isinstance(x, Variable) else index.select(x) for x in selectors]
+
+    roles = find_roles(root, index) if options.outputs is None else None
+    outputs = roles.predictions if roles else select(options.outputs or ())
+    if options.gradients and roles and root.outputs[0] in roles.criteria:
+        roles, outputs = None, list(root.outputs)  # A loss that comes first is what to differentiate.
+
+    encodings: dict[Variable, Encoding] = {index.resolve(x): "dense" for x in select(options.dense)}
+    for x in select(options.ids):
+        if encodings.setdefault(index.resolve(x), "ids") != "ids":
+            raise GraphError(f"the input {x.name or x.uid!r} cannot be both dense and token ids")
+
+    selection = Selection(
+        index,
+        outputs,
+        cuts={index.resolve(x): x for x in select(options.inputs)},
+        shapes={index.resolve(index.select(key)): tuple(shape) for key, shape in options.shapes.items()},
+        encodings=encodings,
+        differentiated=ALL_PARAMETERS if options.gradients == ALL_PARAMETERS else select(options.gradients or ()),
+        carried=carried,
+        training=options.training or bool(options.gradients),
+        streaming=options.streaming,
+    )
+    return selection, roles

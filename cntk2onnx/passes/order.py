@@ -1,0 +1,54 @@
+"""The one list of passes, in the order that they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from cntk2onnx.core.node import Node
+from cntk2onnx.core.target import Target
+from cntk2onnx.passes.rewrite import rewrite_after_gradients, rewrite_before_gradients
+from cntk2onnx.passes.rules.guards import drop_idle_guards
+from cntk2onnx.passes.rules.selection import multiply_gates
+from cntk2onnx.passes.rules.sparse import embed_tokens
+from cntk2onnx.passes.rules.tiles import tile_gradients
+from cntk2onnx.passes.tails import keep_sigmoid_tails
+
+Transform = Callable[[Sequence[Node], Target], list[Node]]
+Stage = Literal["before gradients", "after gradients"]
+
+
+@dataclass(frozen=True)
+class Pass:
+    transform: Transform
+    stage: Stage = "after gradients"
+    """A pass may come before only if its result has CNTK's gradient too."""
+    follows: tuple[Transform, ...] = ()
+    """The passes whose work it needs, or would spoil if it came first."""
+    optional: bool = True
+    """Whether results are right without it."""
+    training_only: bool = False
+    cpu_only: bool = False
+
+
+PASSES = (
+    Pass(rewrite_before_gradients, "before gradients"),
+    Pass(rewrite_after_gradients),
+    # It works on the lookups that the rules make of sparse products.
+    Pass(embed_tokens, follows=(rewrite_before_gradients,)),
+    Pass(multiply_gates, training_only=True),
+    Pass(tile_gradients, training_only=True, cpu_only=True),
+    # `multiply_gates` finds the ops whose slope can be infinite by their guarded form, which this pass removes.
+    Pass(drop_idle_guards, follows=(multiply_gates,)),
+    # The rules recognise only the ordinary sigmoid.
+    Pass(keep_sigmoid_tails, follows=(rewrite_after_gradients,), optional=False),
+)
+
+
+def run_passes(roots: Sequence[Node], stage: Stage, target: Target, *, optimize: bool, training: bool) -> list[Node]:
+    for each in PASSES:
+        allowed = (optimize or not each.optional) and (training or not each.training_only)
+        if each.stage == stage and allowed and (target.cpu_kernels or not each.cpu_only):
+            roots = each.transform(roots, target)
+    return list(roots)
