@@ -19,21 +19,21 @@ from cntk2onnx.export.pipeline import export
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.edit import combine
 from cntk2onnx.graph.handle import Handle, node_of, variable_behind, variables_behind
-from cntk2onnx.graph.model import Function
+from cntk2onnx.graph.model import GraphFunction
 from cntk2onnx.lowering.selection import ALL_PARAMETERS
 
 T = TypeVar("T")
-Model = str | os.PathLike[str] | Function | Handle
+Model = str | os.PathLike[str] | GraphFunction | Handle
 Selector = PlainSelector | Handle
 
 
-def root_of(model: Model) -> Function:
+def root_of(model: Model) -> GraphFunction:
     if isinstance(model, str | os.PathLike):
         return read_model(model)
-    if isinstance(model, Function):
+    if isinstance(model, GraphFunction):
         return model
     nodes = [node_of(each) for each in (model if isinstance(model, list | tuple) else [model])]
-    if len(nodes) == 1 and isinstance(nodes[0], Function):
+    if len(nodes) == 1 and isinstance(nodes[0], GraphFunction):
         root = nodes[0]
     else:
         root = combine([x for node in nodes for x in variables_behind(node)])

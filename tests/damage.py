@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind
 from cntk2onnx.lowering.ops.registry import all_ops
@@ -14,12 +14,12 @@ INTEGERS = (*SIZES, -1, -2, -3, -(2**31), 2**40, 2**63 - 1, 2**64 - 1)
 REALS = (0.0, -1.0, 1.0, 0.5, 1e-300, 1e9, 1e300, math.nan, math.inf, -math.inf)
 NAMES = ("", "x", "constant_0", "Add_0", "batch", "rng", "x_lengths", "\0", "a\nb", "名前", "../..", "n" * 5000)
 AXES = (
-    *map(Axis.static, (0, 1, 2, 5, 31, -1, -2, -4, -33)),
-    *map(Axis, (AxisKind.ALL, AxisKind.OPERAND_SEQUENCE, AxisKind.UNKNOWN)),
+    *map(GraphAxis.static, (0, 1, 2, 5, 31, -1, -2, -4, -33)),
+    *map(GraphAxis, (AxisKind.ALL, AxisKind.OPERAND_SEQUENCE, AxisKind.UNKNOWN)),
     BATCH_AXIS,
     DEFAULT_SEQUENCE_AXIS,
 )
-DYNAMIC_AXES = (None, (), (BATCH_AXIS,), (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS), (BATCH_AXIS, Axis.sequence("other")))
+DYNAMIC_AXES = (None, (), (BATCH_AXIS,), (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS), (BATCH_AXIS, GraphAxis.sequence("other")))
 DTYPES = tuple(map(np.dtype, ("float16", "float32", "float64", "int8", "int16")))
 
 
@@ -93,7 +93,7 @@ def _changed(value, random):
         place = random.randrange(len(value))
         item = random.choice((*SIZES, -1, -3)) if isinstance(value, tuple) else _changed(value[place], random)
         return type(value)([*value[:place], item, *value[place + 1 :]])
-    for kind, choices in ((bool, [not value]), (int, INTEGERS), (float, REALS), (str, NAMES), (Axis, AXES)):
+    for kind, choices in ((bool, [not value]), (int, INTEGERS), (float, REALS), (str, NAMES), (GraphAxis, AXES)):
         if isinstance(value, kind):
             return random.choice(choices)
     return random.choice(DTYPES) if isinstance(value, np.dtype) else value

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from cntk2onnx.errors import Error
 
 if TYPE_CHECKING:
-    from cntk2onnx.graph.model import Function
+    from cntk2onnx.graph.model import GraphFunction
     from cntk2onnx_conformance.comparison import Row
 
 
@@ -41,7 +41,7 @@ def expected_files(options: Sequence[str], names: Collection[str], predictions: 
 
 
 def referenced_nodes(
-    root: Function, streams: Sequence[str], aliases: Mapping[str, str], expected: Sequence[str]
+    root: GraphFunction, streams: Sequence[str], aliases: Mapping[str, str], expected: Sequence[str]
 ) -> ReferencedNodes:
     """Names become ids here, because the exported file renames whatever is named twice."""
     from cntk2onnx.export.roles import find_roles

@@ -9,7 +9,7 @@ from cntk2onnx.cli._options import positive
 
 if TYPE_CHECKING:
     from cntk2onnx.export.options import Options
-    from cntk2onnx.graph.model import Function
+    from cntk2onnx.graph.model import GraphFunction
     from cntk2onnx_runtime import Session
 
 
@@ -21,7 +21,7 @@ def add_threads_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", metavar="N", type=positive, help="threads to compute with (default: all cores)")
 
 
-def converted_session(root: Function, options: Options, device: str, threads: int | None = None) -> Session:
+def converted_session(root: GraphFunction, options: Options, device: str, threads: int | None = None) -> Session:
     """A session on the very file that `convert` would write."""
     from cntk2onnx.execution.stages import load_through_file
     from cntk2onnx.export.pipeline import export

@@ -19,7 +19,7 @@ from cntk2onnx.cli._terminal import printable, table, tell
 from cntk2onnx.errors import Error
 
 if TYPE_CHECKING:
-    from cntk2onnx.graph.model import Function
+    from cntk2onnx.graph.model import GraphFunction
     from cntk2onnx_conformance.comparison import Tolerance
     from cntk2onnx_conformance.result import Result
     from cntk2onnx_runtime import Session
@@ -114,7 +114,7 @@ def _split(paths: Sequence[Path]) -> tuple[Path, Sequence[Path]]:
 
 
 def _converted(
-    arguments: argparse.Namespace, root: Function, outputs: Sequence[str], gradients: Sequence[str] = ()
+    arguments: argparse.Namespace, root: GraphFunction, outputs: Sequence[str], gradients: Sequence[str] = ()
 ) -> Session:
     from cntk2onnx.export.options import Options
 

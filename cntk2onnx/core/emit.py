@@ -14,9 +14,9 @@ from cntk2onnx.core.node import (
     BOOL,
     INT64,
     Array,
-    Constant,
     Dim,
     DType,
+    KnownValue,
     Node,
     Primitive,
     Type,
@@ -117,15 +117,15 @@ class Emitter:
 
     def results(self, root: Node) -> str | tuple[str, ...]:
         """Emits `root`, and whatever it needs that this graph cannot see yet."""
-        if isinstance(root.primitive, Constant):
+        if isinstance(root.primitive, KnownValue):
             return self._initializer(root, root.primitive)
         for node in topological([root], self._emitted):
-            if not (node.in_loop or node in self._emitted or isinstance(node.primitive, Constant)):
+            if not (node.in_loop or node in self._emitted or isinstance(node.primitive, KnownValue)):
                 result = node.primitive.emit(self, node, *node.inputs)
                 self._emitted[node] = self.results(result) if isinstance(result, Node) else result
         return self._emitted[root]
 
-    def _initializer(self, node: Node, primitive: Constant) -> str:
+    def _initializer(self, node: Node, primitive: KnownValue) -> str:
         if node not in self.shared.constants:
             name = self.shared.constants[node] = self.shared.fresh(primitive.name or "constant")
             self.shared.initializers[name] = primitive.array

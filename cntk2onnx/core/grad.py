@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 from cntk2onnx.core.loop import EveryStep, Loop, Recur, carry
 from cntk2onnx.core.node import Carry, Node, as_shape, constant, loop_body, topological
-from cntk2onnx.core.primitives.foreign import Foreign, Result
+from cntk2onnx.core.primitives.foreign import Foreign, ForeignResult
 from cntk2onnx.core.primitives.math import Elementwise, total
 from cntk2onnx.core.primitives.move import Broadcast, Pad, concat, full
 from cntk2onnx.core.primitives.reduce import sum_to
@@ -39,7 +39,7 @@ def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> list[Node | 
             g = found[node] = _sum(pending.pop(node))
             if isinstance(node.primitive, EveryStep):
                 entering[node.inputs[0]][node.inputs[1]].append(g)
-            elif isinstance(node.primitive, Result):
+            elif isinstance(node.primitive, ForeignResult):
                 returned[node.inputs[0]][node.primitive.index] = g
             elif any(x in active for x in node.inputs):
                 _pull(node, g, (node, *node.inputs), pending, active)

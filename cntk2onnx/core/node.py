@@ -78,7 +78,7 @@ class Node:
 
     def __init__(self, primitive: Primitive, inputs: tuple[Node, ...], dtype: DType, shape: Shape) -> None:
         self.primitive, self.inputs, self.dtype, self.shape = primitive, inputs, dtype, shape
-        self.array: Array | None = primitive.array if isinstance(primitive, Constant) else None
+        self.array: Array | None = primitive.array if isinstance(primitive, KnownValue) else None
         """The value, if this is a constant."""
         self.in_loop: bool = isinstance(primitive, Carry) or (
             not primitive.binds_carries and any(x.in_loop for x in inputs)
@@ -128,7 +128,7 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Primitive):
+class KnownValue(Primitive):
     array: Array
     name: str = ""
     origin_size: int = 0
@@ -158,7 +158,7 @@ class Carry(Leaf):
 
 
 @dataclass(frozen=True, eq=False)
-class Parameter(Primitive):
+class Weight(Primitive):
     """An initializer that is never folded into other values, so that it can have a gradient."""
 
     array: Array
@@ -200,7 +200,7 @@ def apply(primitive: Primitive, inputs: Sequence[Node]) -> Node:
 
 
 def _folded(primitive: Primitive, inputs: tuple[Node, ...], dtype: DType, size: int) -> Node | None:
-    constants = [x.primitive for x in inputs if isinstance(x.primitive, Constant)]
+    constants = [x.primitive for x in inputs if isinstance(x.primitive, KnownValue)]
     if len(constants) < len(inputs):
         return None
     # A result larger than its sources would only grow the file, and repeated splices would double it each time.
@@ -227,11 +227,11 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "", o
     with np.errstate(all="ignore"):  # A double in the file may be beyond float32, and is then infinite.
         array = np.asarray(value, computed_as(declared))
     if array.size > _SMALL:
-        return Node(Constant(array, name, origin_size or array.size), (), declared, array.shape)
+        return Node(KnownValue(array, name, origin_size or array.size), (), declared, array.shape)
     key = declared, array.shape, array.tobytes(), name
     node = _interned.get(key)
     if node is None:
-        node = _interned[key] = Node(Constant(array.copy(), name, array.size), (), declared, array.shape)
+        node = _interned[key] = Node(KnownValue(array.copy(), name, array.size), (), declared, array.shape)
     return node
 
 

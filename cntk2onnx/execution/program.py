@@ -19,7 +19,7 @@ from cntk2onnx.export.pipeline import Export, add_gradients, export
 from cntk2onnx.formats.v2.schema import RANDOM_OPS
 from cntk2onnx.graph.edit import STORED, combine, label, make_uids_unique, new_function
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Function, Kind, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
 from cntk2onnx.lowering.infer import infer_types, note_edit
 from cntk2onnx.lowering.steps import Steps
 from cntk2onnx_runtime import Session
@@ -27,22 +27,22 @@ from cntk2onnx_runtime import Session
 
 @dataclass(frozen=True)
 class Request:
-    outputs: tuple[Variable, ...]
+    outputs: tuple[GraphVariable, ...]
     training: bool = False
-    wrt: tuple[Variable, ...] = ()
-    root: Variable | None = None
+    wrt: tuple[GraphVariable, ...] = ()
+    root: GraphVariable | None = None
     """The output to differentiate."""
     summed: bool = False
     """Whether the root's gradient is all ones, rather than fed."""
-    scope: tuple[Variable, ...] = field(default=(), kw_only=True)
+    scope: tuple[GraphVariable, ...] = field(default=(), kw_only=True)
     """The outputs of a graph in whose blocks the wanted ones may lie."""
 
     @property
-    def added_leaves(self) -> list[Variable]:
+    def added_leaves(self) -> list[GraphVariable]:
         """Inputs and stored values that `export` uses although they are no part of the graph."""
         return []
 
-    def export(self, changing: set[Variable]) -> Export:
+    def export(self, changing: set[GraphVariable]) -> Export:
         outputs = list(self.outputs)
         if self.root is not None:
             outputs.append(new_function("SumAll", [self.root]).outputs[0] if self.summed else self.root)
@@ -58,12 +58,12 @@ class Request:
 class Snapshot:
     """Everything besides the inputs that a run depends on, so that a backward pass can repeat the forward one."""
 
-    values: Mapping[Variable, NDArray[Any] | None]
-    attributes: Mapping[Function, Mapping[str, Any]]
+    values: Mapping[GraphVariable, NDArray[Any] | None]
+    attributes: Mapping[GraphFunction, Mapping[str, Any]]
     """Those of the random ops."""
 
 
-def prepare(root: Function) -> None:
+def prepare(root: GraphFunction) -> None:
     """Gives parameters the sizes that are still to be inferred, and nodes distinct ids."""
     if any(x.kind in STORED and x.value is None for x in GraphIndex(root).variables):
         note_edit()
@@ -88,7 +88,7 @@ class Program:
         self._inputs = [x for x in leaves if x.kind == Kind.INPUT]
         self._stored = [x for x in leaves if x.kind in STORED]
         self._random = [function for function in steps if function.op in RANDOM_OPS]
-        self._changing: set[Variable] = set()
+        self._changing: set[GraphVariable] = set()
         self._converted: _Conversion | None = None
         self._lock = threading.Lock()
 
@@ -96,7 +96,7 @@ class Program:
         return Snapshot({x: x.value for x in self._stored}, {f: dict(f.attributes) for f in self._random})
 
     def run(
-        self, arguments: Mapping[Variable, Any], root_gradient: Any = None, repeat: Snapshot | None = None
+        self, arguments: Mapping[GraphVariable, Any], root_gradient: Any = None, repeat: Snapshot | None = None
     ) -> tuple[Snapshot, list[Any]]:
         """The state before the run, and the outputs followed by the gradients. A repeat leaves the graph alone."""
         if missing := [x for x in self._inputs if x not in arguments]:
@@ -118,7 +118,7 @@ class Program:
 
 
 class _Conversion:
-    def __init__(self, request: Request, changing: set[Variable], built_in: Snapshot) -> None:
+    def __init__(self, request: Request, changing: set[GraphVariable], built_in: Snapshot) -> None:
         self.built_in = built_in
         exported = request.export(changing)
         translation = exported.translation
@@ -147,7 +147,7 @@ class _Conversion:
             for f, attributes in self.built_in.attributes.items()
         )
 
-    def run(self, arguments: Mapping[Variable, Any], root_gradient: Any, state: Snapshot) -> list[Any]:
+    def run(self, arguments: Mapping[GraphVariable, Any], root_gradient: Any, state: Snapshot) -> list[Any]:
         carried: dict[str, Any] = {name: state.values[x] for name, x in self._carried.items()}
         for name in self._rng:
             first = state.attributes[self._drawing[0]]

@@ -14,12 +14,12 @@ from cntk2onnx.execution.program import Request
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.pipeline import Export, export
 from cntk2onnx.graph.edit import combine, label, make_uids_unique
-from cntk2onnx.graph.model import Kind, Variable
+from cntk2onnx.graph.model import GraphVariable, Kind
 from cntk2onnx.lowering.boundary import Sink
 from cntk2onnx.lowering.translation import Translation
 
 _LIVE = Options(sequences="packed", keep_sequence_axis=True)
-SWEEP_END = Variable(Kind.INPUT, "sweep_end", "sweep_end", (), core.INT64, ())
+SWEEP_END = GraphVariable(Kind.INPUT, "sweep_end", "sweep_end", (), core.INT64, ())
 """1 for the last minibatch of a sweep. A step has this input only if a schedule counts sweeps."""
 
 
@@ -27,23 +27,23 @@ class UpdateRule(Protocol):
     """What a training step needs from a learner."""
 
     @property
-    def state(self) -> list[Variable]: ...
+    def state(self) -> list[GraphVariable]: ...
 
     @property
     def counts_sweeps(self) -> bool: ...
 
     def update_nodes(
         self,
-        current: Callable[[Variable], Node],
-        gradients: Mapping[Variable, Node],
-        rows: Mapping[Variable, Node],
+        current: Callable[[GraphVariable], Node],
+        gradients: Mapping[GraphVariable, Node],
+        rows: Mapping[GraphVariable, Node],
         samples: Node,
         sweep_end: Node,
-    ) -> dict[Variable, Node]: ...
+    ) -> dict[GraphVariable, Node]: ...
 
 
 @dataclass(frozen=True)
-class Step(Request):
+class TrainingStep(Request):
     """Its results are the average of each criterion, the sample count, and then the other outputs."""
 
     criteria: int = 1
@@ -53,11 +53,11 @@ class Step(Request):
     """The learners' forms, which tell this step from one made before a learning rate was reset."""
 
     @property
-    def added_leaves(self) -> list[Variable]:
+    def added_leaves(self) -> list[GraphVariable]:
         state = [x for learner in self.learners for x in learner.state]
         return [*state, SWEEP_END] if any(learner.counts_sweeps for learner in self.learners) else state
 
-    def export(self, changing: set[Variable], plain: Options | None = None) -> Export:
+    def export(self, changing: set[GraphVariable], plain: Options | None = None) -> Export:
         """With the options `plain`, the result is a file for any caller, which cannot call Python."""
         root = combine([*self.outputs, *self.wrt])
         make_uids_unique(root)
@@ -71,7 +71,7 @@ class Step(Request):
         averages = map(_average, ("loss_average", "metric_average"), sinks[: self.criteria], (samples, samples))
         sinks[: self.criteria] = [*averages, Sink("value", "sample_count", "sample_count", None, samples)]
 
-    def _update(self, translation: Translation, gradients: dict[Variable, Node], samples: Node) -> None:
+    def _update(self, translation: Translation, gradients: dict[GraphVariable, Node], samples: Node) -> None:
         boundary, sweep_end = translation.boundary, core.as_node(0)
         for x in self.added_leaves:
             if x.value is None:
@@ -88,10 +88,10 @@ class Step(Request):
 
 
 @dataclass(frozen=True)
-class Test(Request):
+class MetricStep(Request):
     """Its result is the average of its only output."""
 
-    def export(self, changing: set[Variable]) -> Export:
+    def export(self, changing: set[GraphVariable]) -> Export:
         options = replace(_LIVE, outputs=self.outputs)
         return export(combine(self.outputs), options, carried=changing, derive=self._derive, allow_python=True)
 
@@ -100,11 +100,11 @@ class Test(Request):
         sinks[0] = _average("metric_average", sinks[0], _sample_count(translation, self.outputs[0]))
 
 
-def _rows_read(translation: Translation) -> dict[Variable, Node]:
+def _rows_read(translation: Translation) -> dict[GraphVariable, Node]:
     """For each table that only multiplies sparse inputs, so that CNTK's gradient is sparse, the rows that they read."""
     sparse = {source.id: source for source in translation.boundary.sources if source.encoding == "sparse"}
-    reads: defaultdict[Variable, list[Node]] = defaultdict(list)
-    dense: set[Variable] = set()
+    reads: defaultdict[GraphVariable, list[Node]] = defaultdict(list)
+    dense: set[GraphVariable] = set()
     for step in translation.steps.values():
         source = sparse.get(step.inputs[-1].uid) if step.op == "Times" else None
         if source is None or (table := step.inputs[0]).value is None or table.value.shape[:1] != source.shape:
@@ -120,7 +120,7 @@ def _average(name: str, criterion: Sink, samples: Node) -> Sink:
     return Sink("value", name, name, None, total / core.cast(samples, core.FLOAT64))
 
 
-def _sample_count(translation: Translation, criterion: Variable) -> Node:
+def _sample_count(translation: Translation, criterion: GraphVariable) -> Node:
     """The criterion's rows or, as in CNTK, those of the first variable under it that has any."""
     pending, seen = [translation.index.resolve(criterion)], set()
     while pending:

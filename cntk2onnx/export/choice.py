@@ -8,23 +8,25 @@ from cntk2onnx.errors import GraphError
 from cntk2onnx.export.options import Options, Selector
 from cntk2onnx.export.roles import Roles, find_roles
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Function, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable
 from cntk2onnx.lowering.selection import ALL_PARAMETERS, Selection
 from cntk2onnx_runtime.signature import Encoding
 
 
-def choose(root: Function, options: Options, carried: Collection[Variable] = ()) -> tuple[Selection, Roles | None]:
+def choose(
+    root: GraphFunction, options: Options, carried: Collection[GraphVariable] = ()
+) -> tuple[Selection, Roles | None]:
     index = GraphIndex(root)
 
-    def select(selectors: Sequence[Selector]) -> list[Variable]:
-        return [x if isinstance(x, Variable) else index.select(x) for x in selectors]
+    def select(selectors: Sequence[Selector]) -> list[GraphVariable]:
+        return [x if isinstance(x, GraphVariable) else index.select(x) for x in selectors]
 
     roles = find_roles(root, index) if options.outputs is None else None
     outputs = roles.predictions if roles else select(options.outputs or ())
     if options.gradients and roles and root.outputs[0] in roles.criteria:
         roles, outputs = None, list(root.outputs)  # A loss that comes first is what to differentiate.
 
-    encodings: dict[Variable, Encoding] = {index.resolve(x): "dense" for x in select(options.dense)}
+    encodings: dict[GraphVariable, Encoding] = {index.resolve(x): "dense" for x in select(options.dense)}
     for x in select(options.ids):
         if encodings.setdefault(index.resolve(x), "ids") != "ids":
             raise GraphError(f"the input {x.name or x.uid!r} cannot be both dense and token ids")

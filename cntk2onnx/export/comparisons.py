@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Function, Kind, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
 from cntk2onnx.lowering.steps import Step, Steps
 
 # Names of primitives, of the blocks that CNTK wraps its criteria in, and of legacy nodes.
@@ -40,9 +40,9 @@ _LONGEST_TAIL = 16
 
 @dataclass(frozen=True)
 class Comparison:
-    results: list[Variable]
-    predictions: list[Variable]
-    targets: list[Variable]
+    results: list[GraphVariable]
+    predictions: list[GraphVariable]
+    targets: list[GraphVariable]
     certain: bool
     """One of CNTK's criteria, and not just arithmetic that a model may also use for its predictions."""
 
@@ -68,16 +68,16 @@ class Dataflow:
     def _has_weights(self, step: Step) -> bool:
         return any(x in self.weighted and x not in self.fed for x in step.inputs)
 
-    def _sole_source(self, step: Step) -> Variable | None:
+    def _sole_source(self, step: Step) -> GraphVariable | None:
         sources = self.fed.intersection(step.inputs)
         return sources.pop() if len(sources) == 1 and not self._has_weights(step) else None
 
-    def modelled(self, variables: list[Variable]) -> list[Variable]:
+    def modelled(self, variables: list[GraphVariable]) -> list[GraphVariable]:
         """Those that a model computed. Beside learned values, data that only met constants does not count."""
         fed = [x for x in variables if x in self.fed]
         return [x for x in fed if x in self.learned] or [x for x in fed if x in self.weighted]
 
-    def tail(self, variable: Variable, ops: tuple[str, ...] | None = None) -> Iterator[Variable]:
+    def tail(self, variable: GraphVariable, ops: tuple[str, ...] | None = None) -> Iterator[GraphVariable]:
         """The values that `variable` was made from by a short chain of ops without weights, nearest first."""
         for _ in range(_LONGEST_TAIL):
             step = self.steps.producer(variable)
@@ -86,14 +86,14 @@ class Dataflow:
             variable = source
             yield variable
 
-    def made_by(self, variable: Variable, *ops: str) -> Step | None:
+    def made_by(self, variable: GraphVariable, *ops: str) -> Step | None:
         step = self.steps.producer(variable)
         return step if step and step.inputs and step.op in ops else None
 
 
-def _criterion_blocks(index: GraphIndex) -> dict[Function, Function]:
+def _criterion_blocks(index: GraphIndex) -> dict[GraphFunction, GraphFunction]:
     """For each function that is a criterion or lies in one, the outermost such criterion."""
-    found: dict[Function, Function] = {}
+    found: dict[GraphFunction, GraphFunction] = {}
     for function, block in index.enclosing.items():
         if block in found:
             found[function] = found[block]
@@ -117,7 +117,9 @@ def find_comparisons(index: GraphIndex, flow: Dataflow) -> list[Comparison]:
     return [each for each in found if not flow.features.intersection(each.results)]
 
 
-def _between(flow: Dataflow, results: list[Variable], operands: list[Variable], *, certain: bool) -> Comparison:
+def _between(
+    flow: Dataflow, results: list[GraphVariable], operands: list[GraphVariable], *, certain: bool
+) -> Comparison:
     predictions = flow.modelled(operands)
     targets = [x for x in operands if x in flow.fed and x not in predictions]
     return Comparison(results, predictions, targets, certain)
@@ -145,7 +147,7 @@ def _written_out(flow: Dataflow, step: Step) -> Comparison | None:
     return None
 
 
-def _early_criterion(flow: Dataflow, left: Variable, right: Variable) -> list[Variable]:
+def _early_criterion(flow: Dataflow, left: GraphVariable, right: GraphVariable) -> list[GraphVariable]:
     """The operands of logsum(z) - y.z or of 1 - y.hardmax(z)."""
     total = flow.made_by(right, "ReduceElements")
     dot = flow.made_by(total.inputs[0], "ElementTimes") if total else flow.made_by(right, "TransposeTimes")

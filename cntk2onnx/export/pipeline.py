@@ -18,7 +18,7 @@ from cntk2onnx.export.choice import choose
 from cntk2onnx.export.interface import build_interface
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.roles import Roles
-from cntk2onnx.graph.model import Function, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable
 from cntk2onnx.lowering.ops.user import ways_out
 from cntk2onnx.lowering.translation import Translation
 from cntk2onnx.passes.order import run_passes
@@ -43,10 +43,10 @@ def add_gradients(translation: Translation, of_output: int = 0) -> None:
 
 @paused_collection()
 def export(
-    root: Function,
+    root: GraphFunction,
     options: Options,
     *,
-    carried: Collection[Variable] = (),
+    carried: Collection[GraphVariable] = (),
     derive: Callable[[Translation], None] = add_gradients,
     allow_python: bool = False,
 ) -> Export:

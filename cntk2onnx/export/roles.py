@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from cntk2onnx.export.comparisons import Comparison, Dataflow, find_comparisons
 from cntk2onnx.graph.axis import AxisKind
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Function, Tag, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable, Tag
 from cntk2onnx.lowering.steps import Steps
 
 _TRAINER_TOTALS = ("aggregateLoss", "aggregateEvalMetric")
@@ -20,14 +20,14 @@ _CRITERION_NAME = re.compile(r"(?i:loss|criterion|metric|accuracy)|^(?i:ce|pe|er
 
 @dataclass(frozen=True)
 class Roles:
-    predictions: list[Variable]
-    criteria: list[Variable]
+    predictions: list[GraphVariable]
+    criteria: list[GraphVariable]
     """The model's outputs that are losses or metrics."""
-    labels: list[Variable]
+    labels: list[GraphVariable]
     """The inputs that only criteria need."""
 
 
-def find_roles(root: Function, index: GraphIndex | None = None) -> Roles:
+def find_roles(root: GraphFunction, index: GraphIndex | None = None) -> Roles:
     index = index or GraphIndex(root)
     outputs = {x: index.resolve(x) for x in root.outputs}
     flow = Dataflow(index, Steps(index, outputs))
@@ -55,7 +55,7 @@ def find_roles(root: Function, index: GraphIndex | None = None) -> Roles:
     return Roles(predictions, [x for x in outputs if x not in kept], [x for x in flow.inputs if x not in needed])
 
 
-def _declared(flow: Dataflow, outputs: dict[Variable, Variable]) -> set[Variable]:
+def _declared(flow: Dataflow, outputs: dict[GraphVariable, GraphVariable]) -> set[GraphVariable]:
     """The outputs that a legacy file lists as criteria, or that a Trainer added to the model's."""
     declared = set()
     places = {value: place for place, value in reversed(list(enumerate(outputs.values())))}
@@ -71,7 +71,9 @@ def _declared(flow: Dataflow, outputs: dict[Variable, Variable]) -> set[Variable
     return declared
 
 
-def _suspected(flow: Dataflow, outputs: dict[Variable, Variable], comparisons: list[Comparison]) -> list[Variable]:
+def _suspected(
+    flow: Dataflow, outputs: dict[GraphVariable, GraphVariable], comparisons: list[Comparison]
+) -> list[GraphVariable]:
     """The outputs that are criteria if they compare anything: by their name, or by their place beside a prediction."""
     offered = flow.steps.downstream(y for x in outputs.values() for y in (x, *flow.tail(x)))
     beside = flow.steps.downstream(
@@ -88,7 +90,7 @@ def _suspected(flow: Dataflow, outputs: dict[Variable, Variable], comparisons: l
     ]
 
 
-def _sums_batch(flow: Dataflow, value: Variable) -> bool:
+def _sums_batch(flow: Dataflow, value: GraphVariable) -> bool:
     step = flow.made_by(value, "ReduceElements")
     axes = step.attributes.get("axisVec", [step.attributes.get("axis")]) if step else ()
     return isinstance(axes, list) and any(
@@ -96,7 +98,7 @@ def _sums_batch(flow: Dataflow, value: Variable) -> bool:
     )
 
 
-def _meeting_labels(flow: Dataflow) -> list[Variable]:
+def _meeting_labels(flow: Dataflow) -> list[GraphVariable]:
     """For a loss of unknown form: the last values that were computed without the inputs that no layer reads."""
     labelled = flow.steps.downstream(x for x in flow.inputs if x not in flow.features)
     meetings = (
@@ -105,7 +107,7 @@ def _meeting_labels(flow: Dataflow) -> list[Variable]:
     return flow.modelled([x for step in meetings for x in step.inputs if x not in labelled])
 
 
-def _sources(flow: Dataflow, scored: list[Variable]) -> list[Variable]:
+def _sources(flow: Dataflow, scored: list[GraphVariable]) -> list[GraphVariable]:
     """Of z and softmax(z), both scored, z is the prediction."""
     distinct = dict.fromkeys(scored)
     return [x for x in distinct if not any(source in distinct for source in flow.tail(x))]

@@ -12,9 +12,9 @@ from cntk2onnx.errors import Error
 from cntk2onnx.export.choice import choose
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.roles import find_roles
-from cntk2onnx.graph.axis import DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
+from cntk2onnx.graph.axis import DEFAULT_SEQUENCE_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Function, Kind, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
 from cntk2onnx.lowering.idioms import shortcut
 from cntk2onnx.lowering.steps import Steps, components
 from cntk2onnx.lowering.translation import Translation, type_of
@@ -22,13 +22,13 @@ from cntk2onnx.lowering.walk import find_op, unsupported
 
 
 @paused_collection()
-def summarize(root: Function, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+def summarize(root: GraphFunction, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
     index = GraphIndex(root)
     roles, steps = find_roles(root, index), Steps(index, root.outputs, shortcut=shortcut)
     types = _types(index, steps, roles.predictions, shapes)
     labels, criteria = set(roles.labels), set(roles.criteria)
 
-    def described(variable: Variable) -> dict[str, Any]:
+    def described(variable: GraphVariable) -> dict[str, Any]:
         return _describe(index, variable, types.get(index.resolve(variable), variable))
 
     inputs = [x for x in steps.leaves if x.kind in (Kind.INPUT, Kind.PLACEHOLDER)]
@@ -44,8 +44,8 @@ def summarize(root: Function, shapes: Mapping[str, Sequence[int]]) -> dict[str, 
 
 
 def _types(
-    index: GraphIndex, steps: Steps, predictions: list[Variable], shapes: Mapping[str, Sequence[int]]
-) -> dict[Variable, Variable]:
+    index: GraphIndex, steps: Steps, predictions: list[GraphVariable], shapes: Mapping[str, Sequence[int]]
+) -> dict[GraphVariable, GraphVariable]:
     """Files store no types for outputs, so all that can be is translated. Failing that, the predictions are."""
     blocked = steps.downstream(x for step in steps.values() if find_op(step) is None for x in step.function.outputs)
     possible = [x for step in steps.values() for x in step.function.outputs if x not in blocked]
@@ -59,7 +59,7 @@ def _types(
     return {}
 
 
-def _in_order(index: GraphIndex, steps: Steps) -> list[Variable]:
+def _in_order(index: GraphIndex, steps: Steps) -> list[GraphVariable]:
     """The outputs of all functions and blocks, each after those that it needs, except around loops."""
     ordered = (
         step
@@ -71,7 +71,7 @@ def _in_order(index: GraphIndex, steps: Steps) -> list[Variable]:
     return sorted(outputs, key=lambda x: places.get(index.resolve(x), -1))
 
 
-def _describe(index: GraphIndex, variable: Variable, typed: Variable) -> dict[str, Any]:
+def _describe(index: GraphIndex, variable: GraphVariable, typed: GraphVariable) -> dict[str, Any]:
     owner = variable.owner
     return {
         "name": variable.name,
@@ -85,11 +85,11 @@ def _describe(index: GraphIndex, variable: Variable, typed: Variable) -> dict[st
     }
 
 
-def _axis_name(axis: Axis) -> str:
+def _axis_name(axis: GraphAxis) -> str:
     return "batch" if axis.kind == AxisKind.BATCH else "sequence" if axis == DEFAULT_SEQUENCE_AXIS else axis.name
 
 
-def _stored(variables: Sequence[Variable]) -> dict[str, Any]:
+def _stored(variables: Sequence[GraphVariable]) -> dict[str, Any]:
     arrays = {x: x.value for x in variables if x.value is not None}
     return {
         "tensors": len(arrays),

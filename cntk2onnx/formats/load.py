@@ -12,7 +12,7 @@ from cntk2onnx.formats.legacy import reader as legacy
 from cntk2onnx.formats.v2 import reader as v2
 from cntk2onnx.formats.v2.dictionary import read_dictionary
 from cntk2onnx.formats.v2.dictionary_schema import LARGE_MAGIC
-from cntk2onnx.graph.model import Function
+from cntk2onnx.graph.model import GraphFunction
 
 _HEAD_BYTES = 4096
 
@@ -46,7 +46,7 @@ _OTHER_FILES = {
 
 
 @paused_collection()
-def read_model(path: str | os.PathLike[str]) -> Function:
+def read_model(path: str | os.PathLike[str]) -> GraphFunction:
     """Returns the root function of the CNTK model at `path`, or raises FormatError."""
     try:
         return _read(Path(path))
@@ -64,7 +64,7 @@ def _head(path: Path) -> bytes:
         return file.read(_HEAD_BYTES)
 
 
-def _read(path: Path) -> Function:
+def _read(path: Path) -> GraphFunction:
     if path.exists() and not path.is_file():
         raise FormatError(f"not a CNTK model, but {'a directory' if path.is_dir() else 'a device or a pipe'}")
     head = _head(path)

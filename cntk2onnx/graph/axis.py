@@ -23,7 +23,7 @@ class AxisKind(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Axis:
+class GraphAxis:
     kind: AxisKind
     index: int = 0
     """For a static axis, its position as Python counts: CNTK stores axis a as -a - 1."""
@@ -31,13 +31,13 @@ class Axis:
     """For a sequence axis. Inputs with equal names have equal lengths."""
 
     @staticmethod
-    def static(index: int) -> Axis:
-        return Axis(AxisKind.STATIC, index)
+    def static(index: int) -> GraphAxis:
+        return GraphAxis(AxisKind.STATIC, index)
 
     @staticmethod
-    def sequence(name: str) -> Axis:
-        return Axis(AxisKind.SEQUENCE, name=name)
+    def sequence(name: str) -> GraphAxis:
+        return GraphAxis(AxisKind.SEQUENCE, name=name)
 
 
-BATCH_AXIS = Axis(AxisKind.BATCH, name="defaultBatchAxis")
-DEFAULT_SEQUENCE_AXIS = Axis.sequence("defaultDynamicAxis")
+BATCH_AXIS = GraphAxis(AxisKind.BATCH, name="defaultBatchAxis")
+DEFAULT_SEQUENCE_AXIS = GraphAxis.sequence("defaultDynamicAxis")

@@ -11,7 +11,7 @@ from typing import Any
 
 from cntk2onnx.errors import GraphError
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Block, Function, Kind, Variable
+from cntk2onnx.graph.model import Block, GraphFunction, GraphVariable, Kind
 
 STORED = (Kind.PARAMETER, Kind.CONSTANT)
 
@@ -31,17 +31,17 @@ def new_uid(stem: str) -> str:
     return f"{stem}{next(_numbers)}"
 
 
-def reserve_uids(root: Function) -> None:
+def reserve_uids(root: GraphFunction) -> None:
     """Keeps new ids clear of those in a loaded graph."""
     global _numbers
     taken = (int(match[1]) for x in GraphIndex(root).variables if (match := _NUMBERED.match(x.uid)))
     _numbers = itertools.count(max(next(_numbers), max(taken, default=0) + 1))
 
 
-def make_uids_unique(root: Function) -> None:
+def make_uids_unique(root: GraphFunction) -> None:
     """Renames the repeats that come from joining graphs of different files. Exports tell state apart by id."""
     index = GraphIndex(root)
-    groups: list[Iterable[Function | Variable]] = [index.enclosing, index.variables]
+    groups: list[Iterable[GraphFunction | GraphVariable]] = [index.enclosing, index.variables]
     for nodes in groups:
         taken = set()
         for node in nodes:
@@ -50,25 +50,29 @@ def make_uids_unique(root: Function) -> None:
             taken.add(node.uid)
 
 
-def new_leaf(kind: Kind, name: str = "", **fields: Any) -> Variable:
-    return Variable(kind, new_uid(kind.value.capitalize()), name, **fields)
+def new_leaf(kind: Kind, name: str = "", **fields: Any) -> GraphVariable:
+    return GraphVariable(kind, new_uid(kind.value.capitalize()), name, **fields)
 
 
 def new_function(
-    op: str, inputs: Sequence[Variable], attributes: Mapping[str, Any] | None = None, name: str = "", outputs: int = 1
-) -> Function:
-    function = Function(op, new_uid(op), name, list(inputs), dict(attributes or {}))
+    op: str,
+    inputs: Sequence[GraphVariable],
+    attributes: Mapping[str, Any] | None = None,
+    name: str = "",
+    outputs: int = 1,
+) -> GraphFunction:
+    function = GraphFunction(op, new_uid(op), name, list(inputs), dict(attributes or {}))
     function.outputs = [
-        Variable(Kind.OUTPUT, f"{function.uid}_Output_{i}", name, owner=function) for i in range(outputs)
+        GraphVariable(Kind.OUTPUT, f"{function.uid}_Output_{i}", name, owner=function) for i in range(outputs)
     ]
     return function
 
 
-def combine(variables: Sequence[Variable], name: str = "") -> Function:
-    return Function("Combine", new_uid("Combine"), name, list(variables), outputs=list(variables))
+def combine(variables: Sequence[GraphVariable], name: str = "") -> GraphFunction:
+    return GraphFunction("Combine", new_uid("Combine"), name, list(variables), outputs=list(variables))
 
 
-def same_level(root: Function) -> list[Function]:
+def same_level(root: GraphFunction) -> list[GraphFunction]:
     """What `root` depends on, itself included, without looking into blocks."""
     found, seen = [root], {root}
     for function in found:
@@ -80,12 +84,12 @@ def same_level(root: Function) -> list[Function]:
 
 
 def as_block(
-    inside: Function,
-    bindings: Mapping[Variable, Variable],
+    inside: GraphFunction,
+    bindings: Mapping[GraphVariable, GraphVariable],
     op_name: str,
     name: str = "",
     attributes: Mapping[str, Any] | None = None,
-) -> Function:
+) -> GraphFunction:
     """`bindings` gives the outer variable for each placeholder of `inside`."""
     for variable in bindings:
         if variable.kind != Kind.PLACEHOLDER:
@@ -98,7 +102,9 @@ def as_block(
     return function
 
 
-def replace_placeholders(root: Function, replacements: Mapping[Variable, Variable]) -> dict[Function, list[Variable]]:
+def replace_placeholders(
+    root: GraphFunction, replacements: Mapping[GraphVariable, GraphVariable]
+) -> dict[GraphFunction, list[GraphVariable]]:
     """Edits the graph in place. Returns the former inputs of each changed function, for `set_inputs` to undo it."""
     former = {f: f.inputs for f in same_level(root) if any(x in replacements for x in f.inputs)}
     used = {x for inputs in former.values() for x in inputs}
@@ -111,29 +117,29 @@ def replace_placeholders(root: Function, replacements: Mapping[Variable, Variabl
     return former
 
 
-def set_inputs(inputs: Mapping[Function, list[Variable]]) -> None:
+def set_inputs(inputs: Mapping[GraphFunction, list[GraphVariable]]) -> None:
     for function, variables in inputs.items():
         function.inputs = variables
         if function.op == "Combine":
             function.outputs = list(variables)
 
 
-def label(variable: Variable) -> str:
+def label(variable: GraphVariable) -> str:
     return f"the {variable.kind.value} {variable.name or variable.uid!r}"
 
 
 class Cloner:
     """Copies a graph down to its substituted variables. What they are replaced with is used as it is."""
 
-    def __init__(self, method: CloneMethod, substitutions: Mapping[Variable, Variable]) -> None:
+    def __init__(self, method: CloneMethod, substitutions: Mapping[GraphVariable, GraphVariable]) -> None:
         self._method, self._substitutions = method, substitutions
-        self.substituted: set[Variable] = set()
-        self._copies: dict[Variable, Variable] = {}
-        self._enclosing: dict[Function, Function | None] = {}
+        self.substituted: set[GraphVariable] = set()
+        self._copies: dict[GraphVariable, GraphVariable] = {}
+        self._enclosing: dict[GraphFunction, GraphFunction | None] = {}
         """For each new function, the new block that it lies in."""
-        self._pending: list[tuple[Function, Function]] = []
+        self._pending: list[tuple[GraphFunction, GraphFunction]] = []
 
-    def clone(self, root: Function) -> Function:
+    def clone(self, root: GraphFunction) -> GraphFunction:
         result = self._root(root, None)
         for original, copy in self._pending:
             # The inside of a block may add inputs to it, so it is copied after the block's own.
@@ -145,14 +151,14 @@ class Cloner:
                 copy.block.root = self._root(original.block.root, copy)
         return result
 
-    def _root(self, root: Function, block: Function | None) -> Function:
+    def _root(self, root: GraphFunction, block: GraphFunction | None) -> GraphFunction:
         outputs = [self.copy_of(x, block) for x in root.outputs]
         owner = outputs[0].owner if outputs else None
         if root.op == "Combine" or owner is None or any(x in self._substitutions for x in root.outputs):
             return combine(outputs, root.name)
         return owner
 
-    def copy_of(self, variable: Variable, block: Function | None = None) -> Variable:
+    def copy_of(self, variable: GraphVariable, block: GraphFunction | None = None) -> GraphVariable:
         if variable in self._substitutions:
             self.substituted.add(variable)
             return self._passed_into(block, self._substitutions[variable])
@@ -163,14 +169,14 @@ class Cloner:
                 self._start(variable.owner, block)
         return self._copies[variable]
 
-    def _start(self, original: Function, block: Function | None) -> None:
-        copy = Function(original.op, new_uid(original.op), original.name, attributes=dict(original.attributes))
+    def _start(self, original: GraphFunction, block: GraphFunction | None) -> None:
+        copy = GraphFunction(original.op, new_uid(original.op), original.name, attributes=dict(original.attributes))
         copy.outputs = [replace(x, uid=f"{copy.uid}_Output_{i}", owner=copy) for i, x in enumerate(original.outputs)]
         self._copies.update(zip(original.outputs, copy.outputs, strict=True))
         self._enclosing[copy] = block
         self._pending.append((original, copy))
 
-    def _leaf(self, variable: Variable) -> Variable:
+    def _leaf(self, variable: GraphVariable) -> GraphVariable:
         if variable.kind in STORED and self._method == CloneMethod.share:
             return variable
         frozen = variable.kind == Kind.PARAMETER and self._method == CloneMethod.freeze
@@ -179,7 +185,7 @@ class Cloner:
         uid, needs_gradient = new_uid(kind.value.capitalize()), variable.needs_gradient and not frozen
         return replace(variable, kind=kind, uid=uid, needs_gradient=needs_gradient)
 
-    def _passed_into(self, block: Function | None, variable: Variable) -> Variable:
+    def _passed_into(self, block: GraphFunction | None, variable: GraphVariable) -> GraphVariable:
         """Only stored values may be used inside a block directly. Anything else becomes one more of its inputs."""
         blocks = []
         while block is not None and variable.kind not in STORED:

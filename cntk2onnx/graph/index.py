@@ -6,19 +6,19 @@ import difflib
 import functools
 
 from cntk2onnx.errors import GraphError
-from cntk2onnx.graph.model import Function, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable
 
 
 class GraphIndex:
     """A snapshot of everything that `root` reaches, inside blocks too, outermost first."""
 
-    def __init__(self, root: Function) -> None:
+    def __init__(self, root: GraphFunction) -> None:
         self.root = root
-        self.enclosing: dict[Function, Function | None] = {root: None}
+        self.enclosing: dict[GraphFunction, GraphFunction | None] = {root: None}
         """Every function, and the block that it lies in."""
-        self.variables: dict[Variable, None] = {}
-        self._stands_for: dict[Variable, Variable] = {}
-        self._paths: dict[Function | None, str] = {}
+        self.variables: dict[GraphVariable, None] = {}
+        self._stands_for: dict[GraphVariable, GraphVariable] = {}
+        self._paths: dict[GraphFunction | None, str] = {}
         levels = [root]
         for start in levels:
             pending = [start]
@@ -35,7 +35,7 @@ class GraphIndex:
                         self.enclosing[block.root] = function
                         levels.append(block.root)
 
-    def resolve(self, variable: Variable) -> Variable:
+    def resolve(self, variable: GraphVariable) -> GraphVariable:
         """The leaf or primitive output that a block's output or placeholder stands for."""
         passed = []
         while variable in self._stands_for:
@@ -46,16 +46,16 @@ class GraphIndex:
         self._stands_for.update(dict.fromkeys(passed, variable))
         return variable
 
-    def outermost(self, variable: Variable) -> Variable:
+    def outermost(self, variable: GraphVariable) -> GraphVariable:
         """The variable as users see it: the output of the outermost block that returns it."""
         inner = self.resolve(variable)
         return self._outermost.get(inner, inner)
 
     @functools.cached_property
-    def _outermost(self) -> dict[Variable, Variable]:
+    def _outermost(self) -> dict[GraphVariable, GraphVariable]:
         return {self.resolve(x): x for x in reversed(self.variables) if x.owner or x not in self._stands_for}
 
-    def blocks_around(self, function: Function) -> list[Function]:
+    def blocks_around(self, function: GraphFunction) -> list[GraphFunction]:
         blocks = []
         block = self.enclosing.get(function)
         while block is not None:
@@ -63,36 +63,36 @@ class GraphIndex:
             block = self.enclosing[block]
         return blocks[::-1]
 
-    def block_path(self, function: Function) -> str:
+    def block_path(self, function: GraphFunction) -> str:
         innermost = self.enclosing.get(function)
         if innermost not in self._paths:
             blocks = self.blocks_around(function)
             self._paths[innermost] = "/".join(x.name or (x.block.op_name if x.block else "") for x in blocks)
         return self._paths[innermost]
 
-    def describe(self, function: Function) -> str:
+    def describe(self, function: GraphFunction) -> str:
         """The op, name, id and block path, for messages."""
         name, path = f" {function.name!r}" if function.name else "", self.block_path(function)
         return f"{function.op}{name} ({function.uid}){f' in {path}' if path else ''}"
 
     @functools.cached_property
-    def _by_id(self) -> dict[str, Variable]:
+    def _by_id(self) -> dict[str, GraphVariable]:
         functions = {f.uid: f.outputs[0] for f in reversed(self.enclosing) if len(f.outputs) == 1}
         return functions | {x.uid: x for x in reversed(self.variables)}
 
     @functools.cached_property
-    def _by_name(self) -> dict[str, list[Variable]]:
-        named: dict[str, list[Variable]] = {}
+    def _by_name(self) -> dict[str, list[GraphVariable]]:
+        named: dict[str, list[GraphVariable]] = {}
         for x in self.variables:
             if x.name:
                 named.setdefault(x.name, []).append(x)
         return named
 
     @functools.cached_property
-    def _results(self) -> set[Variable]:
+    def _results(self) -> set[GraphVariable]:
         return set(self.root.outputs)
 
-    def select(self, selector: str) -> Variable:
+    def select(self, selector: str) -> GraphVariable:
         """The variable with this id, or else with this name. A name outside blocks hides the same name inside them."""
         if selector in self._by_id:
             return self._by_id[selector]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cntk2onnx.graph.axis import INFERRED as INFERRED
-from cntk2onnx.graph.axis import Axis
+from cntk2onnx.graph.axis import GraphAxis
 
 FREE = -3
 """A dimension that the fed value decides."""
@@ -36,7 +36,7 @@ class Tag(enum.Enum):
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
-class Variable:
+class GraphVariable:
     """A leaf, or one output of `owner`. Files store no types for outputs, so those start as None (unknown)."""
 
     kind: Kind
@@ -45,12 +45,12 @@ class Variable:
     name: str = ""
     shape: tuple[int, ...] | None = None
     dtype: np.dtype[Any] | None = None
-    dynamic_axes: tuple[Axis, ...] | None = None
+    dynamic_axes: tuple[GraphAxis, ...] | None = None
     """Empty, the batch axis, or the batch axis and then a sequence axis."""
     is_sparse: bool = False
     needs_gradient: bool = False
     value: NDArray[Any] | None = None
-    owner: Function | None = None
+    owner: GraphFunction | None = None
     tags: frozenset[Tag] = frozenset()
     initializer: Callable[[tuple[int, ...]], NDArray[Any]] | None = None
     """Gives a stored variable its value once its inferred dimensions are known."""
@@ -64,14 +64,14 @@ class Block:
     """The inside of a block. Its parameters and constants are reached through `root`, not through the inputs."""
 
     op_name: str
-    root: Function
+    root: GraphFunction
     """Output i of the block is output i of `root`."""
-    placeholders: list[Variable]
+    placeholders: list[GraphVariable]
     """What stands for each of the block's inputs inside it."""
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
-class Function:
+class GraphFunction:
     """One op applied to variables. A model is its root function.
 
     `op` is the member name of CNTK's PrimitiveOpType ("Plus", "UnpackSequence", "Block"), "UserFunction", or a
@@ -87,9 +87,9 @@ class Function:
     op: str
     uid: str
     name: str = ""
-    inputs: list[Variable] = field(default_factory=list)
+    inputs: list[GraphVariable] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
-    outputs: list[Variable] = field(default_factory=list)
+    outputs: list[GraphVariable] = field(default_factory=list)
     block: Block | None = None
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cntk2onnx import core
 from cntk2onnx.core import Dim, DType, Node, Shape
-from cntk2onnx.core.node import Array, Parameter, known_size, topological
+from cntk2onnx.core.node import Array, Weight, known_size, topological
 from cntk2onnx.errors import GraphError
 from cntk2onnx.lowering.ops.layout import Layout, SequenceLayout
 from cntk2onnx.lowering.ops.operand import Operand
@@ -115,7 +115,7 @@ class Boundary:
         """The elements of the largest weight and of the largest other value, over their axes of fixed size."""
         stored, computed = [0], [0]
         for node in topological(self.roots()):
-            is_stored = node.array is not None or isinstance(node.primitive, Parameter)
+            is_stored = node.array is not None or isinstance(node.primitive, Weight)
             (stored if is_stored else computed).append(known_size(node.shape))
         defaults = [source.default.size for source in self.sources if source.default is not None]
         return max(stored + defaults), max(computed)

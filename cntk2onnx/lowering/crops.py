@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.errors import GraphError
-from cntk2onnx.graph.model import Variable
+from cntk2onnx.graph.model import GraphVariable
 from cntk2onnx.lowering.ops.convolution import kernel_axes
 from cntk2onnx.lowering.ops.pooling import is_global, pool_axes
 from cntk2onnx.lowering.steps import Step
@@ -65,7 +65,7 @@ class Crops:
                 return core.as_dim(core.cast(-between.shift, core.INT64))
         raise GraphError("no path of convolutions, pools and elementwise ops joins its operands, so it has no offsets")
 
-    def _ancestors(self, start: Variable, axis: int) -> Iterator[tuple[Variable, _Mapping]]:
+    def _ancestors(self, start: GraphVariable, axis: int) -> Iterator[tuple[GraphVariable, _Mapping]]:
         """Each with the mapping from its coordinates to those of `start`."""
         pending, seen = [(start, _SAME)], {start}
         while pending:
@@ -77,7 +77,7 @@ class Crops:
                     seen.add(source)
                     pending.append((source, onwards.after(mapping)))
 
-    def _sources(self, step: Step, axis: int) -> list[tuple[Variable, _Mapping]]:
+    def _sources(self, step: Step, axis: int) -> list[tuple[GraphVariable, _Mapping]]:
         values, call = self._walk.values, self._walk.call(step)
         result = values[step.function.outputs[0]]
         if step.op == "Crop":

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Container
 
-from cntk2onnx.graph.axis import Axis, AxisKind
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Kind, Variable
+from cntk2onnx.graph.model import GraphVariable, Kind
 from cntk2onnx.lowering.ops.context import Call, Context
 from cntk2onnx.lowering.ops.reduction import reduce_elements
 from cntk2onnx.lowering.ops.regions import PROPOSAL_LAYER
@@ -21,10 +21,10 @@ IDIOMS = {EDGE: Op(edge, along_sequence=True), OVER_TIME: Op(reduce_elements, al
 _NEUTRAL_PADDINGS = (("Sum", 0), ("Max", -math.inf))
 
 
-def shortcut(index: GraphIndex, step: Step, given: Container[Variable]) -> Step:
+def shortcut(index: GraphIndex, step: Step, given: Container[GraphVariable]) -> Step:
     """The step that does the work of the chain which ends in `step`, or else `step`. It skips nothing `given`."""
 
-    def made_by(variable: Variable, ops: tuple[str, ...], arity: int) -> Step | None:
+    def made_by(variable: GraphVariable, ops: tuple[str, ...], arity: int) -> Step | None:
         function = variable.owner
         if function is None or variable in given or function.op not in ops or len(function.inputs) != arity:
             return None
@@ -56,13 +56,13 @@ def shortcut(index: GraphIndex, step: Step, given: Container[Variable]) -> Step:
         and (name := step.attributes.get("reductionOpName"), unpack.attributes.get("sequenceUnpackPaddingValue"))
         in _NEUTRAL_PADDINGS
     ):
-        attributes = {"reductionOpName": name, "axis": Axis(AxisKind.OPERAND_SEQUENCE)}
+        attributes = {"reductionOpName": name, "axis": GraphAxis(AxisKind.OPERAND_SEQUENCE)}
         return Step(step.function, OVER_TIME, attributes, unpack.inputs)
     if step.op == "UserFunction" and step.attributes.get("native") and step.attributes.get("op_name") == PROPOSAL_LAYER:
         return Step(step.function, PROPOSAL_LAYER, step.attributes.get("state", {}), step.inputs)
     return step
 
 
-def _is_number(variable: Variable, number: float) -> bool:
+def _is_number(variable: GraphVariable, number: float) -> bool:
     value = variable.value
     return variable.kind == Kind.CONSTANT and value is not None and value.size == 1 and value.item() == number

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from cntk2onnx import core
 from cntk2onnx.core import DType
 from cntk2onnx.errors import Error, UnsupportedError
-from cntk2onnx.graph.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.edit import STORED
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import FREE, INFERRED, Function, Kind, Variable
+from cntk2onnx.graph.model import FREE, INFERRED, GraphFunction, GraphVariable, Kind
 from cntk2onnx.lowering.boundary import Boundary
 from cntk2onnx.lowering.ops import sizes
 from cntk2onnx.lowering.ops.context import Context
@@ -28,11 +28,11 @@ from cntk2onnx.lowering.steps import Step, Steps, components
 from cntk2onnx.lowering.translation import type_of
 from cntk2onnx.lowering.walk import Walk, find_op
 
-Axes = tuple[Axis, ...]
+Axes = tuple[GraphAxis, ...]
 Type = tuple[tuple[int, ...] | None, DType | None, Axes | None]
 
 _UNKNOWN: Type = (None, None, None)
-_OPEN_AXIS = Axis.sequence("<the axis of a placeholder>")
+_OPEN_AXIS = GraphAxis.sequence("<the axis of a placeholder>")
 _SPARE_ROUNDS = 8
 
 
@@ -41,15 +41,15 @@ class _Finding:
     valid_until: float
     """The count of edits at which it was made, or infinity once it is settled."""
     guessed: bool = False
-    origin: weakref.ref[Variable] | None = None
+    origin: weakref.ref[GraphVariable] | None = None
     """For a block's output or placeholder, the variable that it stands for."""
 
 
-_findings: weakref.WeakKeyDictionary[Variable, _Finding] = weakref.WeakKeyDictionary()
+_findings: weakref.WeakKeyDictionary[GraphVariable, _Finding] = weakref.WeakKeyDictionary()
 _edits = 0
 
 
-def infer_types(variables: Iterable[Variable]) -> None:
+def infer_types(variables: Iterable[GraphVariable]) -> None:
     """Brings the types of the variables, and of all that they depend on, up to date. Raises on a mismatch."""
     if stale := [x for x in variables if not _is_current(x) and x.owner is not None]:
         _Inference().run(stale)
@@ -61,66 +61,66 @@ def note_edit() -> None:
     _edits += 1
 
 
-def forget_types(root: Function, settled: bool = False) -> None:
+def forget_types(root: GraphFunction, settled: bool = False) -> None:
     """Like `note_edit`, for one graph. Its settled types must go too if an edit was undone."""
     for variable in GraphIndex(root).variables:
         if settled or _valid_until(variable) < math.inf:
             _findings.pop(variable, None)
 
 
-def is_bound(placeholder: Variable) -> bool:
+def is_bound(placeholder: GraphVariable) -> bool:
     """Whether a block has given it a type."""
     return placeholder in _findings
 
 
-def _is_current(variable: Variable) -> bool:
+def _is_current(variable: GraphVariable) -> bool:
     finding = _findings.get(variable)
     return finding is not None and finding.valid_until >= _edits
 
 
-def _valid_until(variable: Variable) -> float:
+def _valid_until(variable: GraphVariable) -> float:
     if variable in _findings:
         return max(_findings[variable].valid_until, _edits)
     return math.inf if variable.kind in (Kind.INPUT, *STORED) and _has_shape(variable) else _edits
 
 
-def _is_guessed(variable: Variable) -> bool:
+def _is_guessed(variable: GraphVariable) -> bool:
     return variable in _findings and _findings[variable].guessed
 
 
-def _origin(variable: Variable) -> Variable:
+def _origin(variable: GraphVariable) -> GraphVariable:
     finding = _findings.get(variable)
     return (finding and finding.origin and finding.origin()) or variable
 
 
-def _has_shape(variable: Variable) -> bool:
+def _has_shape(variable: GraphVariable) -> bool:
     """An inferred dimension of an input is decided by the data, like a free one."""
     return variable.shape is not None and (INFERRED not in variable.shape or variable.kind == Kind.INPUT)
 
 
-def _type(variable: Variable) -> Type:
+def _type(variable: GraphVariable) -> Type:
     return variable.shape, variable.dtype, variable.dynamic_axes
 
 
-def _is_delay(variable: Variable) -> bool:
+def _is_delay(variable: GraphVariable) -> bool:
     owner = variable.owner
     return owner is not None and owner.op in ("PastValue", "FutureValue") and len(owner.inputs) == 2
 
 
 class _Inference:
     def __init__(self) -> None:
-        self._bound: dict[Variable, Variable] = {}
-        index = GraphIndex(Function("Combine", ""))  # The walk only lends its way to run one op and report errors.
+        self._bound: dict[GraphVariable, GraphVariable] = {}
+        index = GraphIndex(GraphFunction("Combine", ""))  # The walk only lends its way to run one op and report errors.
         self._walk = Walk(index, Steps(index, []), Context())
 
-    def run(self, variables: Sequence[Variable]) -> None:
+    def run(self, variables: Sequence[GraphVariable]) -> None:
         for part in components(variables, self._stale_sources):
             if len(part) > 1 or part[0] in self._sources(part[0]):
                 self._cycle(part)
             elif not _is_current(part[0]):
                 self._update(part[0])
 
-    def _sources(self, variable: Variable) -> Sequence[Variable]:
+    def _sources(self, variable: GraphVariable) -> Sequence[GraphVariable]:
         owner = variable.owner
         if owner is None:
             return [self._bound[variable]] if variable in self._bound else []
@@ -129,10 +129,10 @@ class _Inference:
         self._bound.update(zip(owner.block.placeholders, owner.inputs, strict=True))
         return [owner.block.root.outputs[owner.outputs.index(variable)]]
 
-    def _stale_sources(self, variable: Variable) -> list[Variable]:
+    def _stale_sources(self, variable: GraphVariable) -> list[GraphVariable]:
         return [x for x in self._sources(variable) if (x.owner or x in self._bound) and not _is_current(x)]
 
-    def _update(self, variable: Variable) -> None:
+    def _update(self, variable: GraphVariable) -> None:
         if variable.owner is not None and variable.owner.block is None:
             self._apply(variable.owner)
             return
@@ -141,7 +141,7 @@ class _Inference:
         variable.is_sparse, variable.needs_gradient = source.is_sparse, source.needs_gradient
         _findings[variable] = _Finding(_valid_until(source), _is_guessed(source), weakref.ref(source))
 
-    def _cycle(self, members: list[Variable]) -> None:
+    def _cycle(self, members: list[GraphVariable]) -> None:
         """Guesses the shapes of the delays from what the body gives without them, then checks the body."""
         delays = [x for x in members if _is_delay(x)]
         inside, body = set(members), dict.fromkeys(x for x in members if not _is_delay(x))
@@ -170,7 +170,7 @@ class _Inference:
         for variable in members:
             _findings[variable].valid_until = valid_until
 
-    def _widen(self, order: list[Variable], delays: list[Variable]) -> None:
+    def _widen(self, order: list[GraphVariable], delays: list[GraphVariable]) -> None:
         for _ in range(_SPARE_ROUNDS + 2 * len(delays)):
             before = list(map(_type, delays))
             for variable in order:
@@ -180,7 +180,7 @@ class _Inference:
             if before == list(map(_type, delays)):
                 return
 
-    def _apply(self, function: Function) -> None:
+    def _apply(self, function: GraphFunction) -> None:
         # Where an automatic crop lies depends on the graph above it, but its size does not.
         attributes = {"offset": [0, 0], **function.attributes} if function.op == "Crop" else function.attributes
         step = Step(function, function.op, attributes, [_origin(x) for x in function.inputs])
@@ -249,13 +249,13 @@ class _Inference:
         return None
 
 
-def _common_dtype(variables: Sequence[Variable]) -> DType | None:
+def _common_dtype(variables: Sequence[GraphVariable]) -> DType | None:
     """Constants take the type of the other operands, so they count only if there are none."""
     deciding = [x for x in variables if x.kind != Kind.CONSTANT] or variables
     return next((x.dtype for x in deciding if x.dtype is not None), None)
 
 
-def _operands(variables: Sequence[Variable], open_axes: Axes | None) -> dict[Variable, Operand]:
+def _operands(variables: Sequence[GraphVariable], open_axes: Axes | None) -> dict[GraphVariable, Operand]:
     """Symbolic values of the variables' types. Without `open_axes` they are all static, for their shapes alone."""
     boundary, fallback = Boundary(), _common_dtype(variables)
     fallback = core.FLOAT32 if fallback is None else fallback

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from cntk2onnx import core
 from cntk2onnx.core import DType, Shape
 from cntk2onnx.errors import Error, GraphError
-from cntk2onnx.graph.model import Variable
+from cntk2onnx.graph.model import GraphVariable
 from cntk2onnx.lowering.ops.delay import CarriedDelay, Delay
 from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.ops.operand import Operand, align
@@ -40,7 +40,7 @@ def _within(walk: Walk, members: set[Step]) -> Callable[[Step], list[Step]]:
     return lambda step: [other for other in walk.needs(step) if other in members]
 
 
-def _lender(walk: Walk, variable: Variable, members: set[Step]) -> Variable | None:
+def _lender(walk: Walk, variable: GraphVariable, members: set[Step]) -> GraphVariable | None:
     """A variable from outside the cycle that lies on the same sequence axis as `variable`."""
     pending, seen = [variable], {variable}
     for candidate in pending:
@@ -109,7 +109,7 @@ class _Recurrence:
         walk, layout = self.walk, self.frames.sequences
         shapes = self._shapes()
         carried: dict[tuple[object, ...], tuple[Step, CarriedDelay]] = {}
-        values = ChainMap[Variable, Operand]({}, walk.values)
+        values = ChainMap[GraphVariable, Operand]({}, walk.values)
         for step in self.delays:
             with walk.blame(step):
                 # Layers often delay one value in several places.
@@ -168,14 +168,14 @@ class _Recurrence:
             shapes = found
         return {step: self._initial(step).shape for step in self.delays} | shapes
 
-    def _state_shape(self, delay: Step, values: Mapping[Variable, Operand]) -> Shape:
+    def _state_shape(self, delay: Step, values: Mapping[GraphVariable, Operand]) -> Shape:
         return core.broadcast_shapes(values[delay.inputs[0]].shape, self._initial(delay).shape)
 
-    def _probe(self, shapes: Mapping[Step, Shape]) -> Mapping[Variable, Operand]:
+    def _probe(self, shapes: Mapping[Step, Shape]) -> Mapping[GraphVariable, Operand]:
         """Runs the body on the states whose shapes are known so far. What fails for want of the others is left out."""
         layout, walk = self.frames.sequences, self.walk
-        values = ChainMap[Variable, Operand]({}, walk.values)
-        readers: dict[Variable, list[Step]] = {}
+        values = ChainMap[GraphVariable, Operand]({}, walk.values)
+        readers: dict[GraphVariable, list[Step]] = {}
         for step in self.delays:
             readers.setdefault(step.inputs[0], []).append(step)
 
@@ -195,7 +195,7 @@ class _Recurrence:
                     fresh.append(delay.function.outputs[0])
         return values
 
-    def _attempt(self, step: Step, values: Mapping[Variable, Operand]) -> dict[Variable, Operand]:
+    def _attempt(self, step: Step, values: Mapping[GraphVariable, Operand]) -> dict[GraphVariable, Operand]:
         """The step's outputs, or else a guess at the shape of the first, or nothing."""
         walk = self.walk
         with suppress(Error):

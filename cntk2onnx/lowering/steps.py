@@ -7,34 +7,34 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Function, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Step:
-    function: Function
+    function: GraphFunction
     op: str
     attributes: Mapping[str, Any]
-    inputs: list[Variable]
+    inputs: list[GraphVariable]
     """Leaves or outputs of other steps, never a block's outputs or placeholders."""
 
 
-class Steps(dict[Function, Step]):
+class Steps(dict[GraphFunction, Step]):
     def __init__(
         self,
         index: GraphIndex,
-        outputs: Iterable[Variable],
-        given: Container[Variable] = (),
-        shortcut: Callable[[GraphIndex, Step, Container[Variable]], Step] = lambda index, step, given: step,
+        outputs: Iterable[GraphVariable],
+        given: Container[GraphVariable] = (),
+        shortcut: Callable[[GraphIndex, Step, Container[GraphVariable]], Step] = lambda index, step, given: step,
     ) -> None:
         """The search ends at the `given` variables."""
         super().__init__()
         self._given = given
-        self.leaves: list[Variable] = []
+        self.leaves: list[GraphVariable] = []
         """In the order that a depth-first search meets them."""
-        seen: set[Variable] = set()
+        seen: set[GraphVariable] = set()
         pending = [index.resolve(x) for x in outputs][::-1]
         while pending:
             variable = pending.pop()
@@ -49,26 +49,28 @@ class Steps(dict[Function, Step]):
                 step = self[function] = shortcut(index, Step(function, function.op, function.attributes, inputs), given)
                 pending += reversed(step.inputs)
 
-    def producer(self, variable: Variable) -> Step | None:
+    def producer(self, variable: GraphVariable) -> Step | None:
         return None if variable.owner is None or variable in self._given else self[variable.owner]
 
-    def producers(self, variables: Iterable[Variable]) -> list[Step]:
+    def producers(self, variables: Iterable[GraphVariable]) -> list[Step]:
         return [step for step in map(self.producer, variables) if step is not None]
 
-    def upstream(self, variables: Iterable[Variable]) -> set[Variable]:
+    def upstream(self, variables: Iterable[GraphVariable]) -> set[GraphVariable]:
         """The variables and all that they depend on."""
         return _closure(variables, lambda x: step.inputs if (step := self.producer(x)) else ())
 
-    def downstream(self, variables: Iterable[Variable]) -> set[Variable]:
+    def downstream(self, variables: Iterable[GraphVariable]) -> set[GraphVariable]:
         """The variables and all that depends on them."""
-        readers: dict[Variable, list[Variable]] = {}
+        readers: dict[GraphVariable, list[GraphVariable]] = {}
         for step in self.values():
             for x in step.inputs:
                 readers.setdefault(x, []).extend(step.function.outputs)
         return _closure(variables, lambda x: readers.get(x, ()))
 
 
-def _closure(start: Iterable[Variable], neighbours: Callable[[Variable], Iterable[Variable]]) -> set[Variable]:
+def _closure(
+    start: Iterable[GraphVariable], neighbours: Callable[[GraphVariable], Iterable[GraphVariable]]
+) -> set[GraphVariable]:
     found = set(start)
     pending = list(found)
     while pending:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from cntk2onnx.errors import GraphError
-from cntk2onnx.graph.model import Variable
+from cntk2onnx.graph.model import GraphVariable
 from cntk2onnx.lowering.idioms import EDGE, IDIOMS
 from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.steps import Step
@@ -23,7 +23,7 @@ def check_streams(walk: Walk) -> None:
     starts = (step.inputs[1] for step in walk.steps.values() if step.op == "PastValue")
     needed_early = walk.steps.upstream(starts) if len(set(axes.values())) == 1 else framed
 
-    def on_frames(variables: Iterable[Variable]) -> bool:
+    def on_frames(variables: Iterable[GraphVariable]) -> bool:
         return any(x in axes for x in variables)
 
     def needs_whole(step: Step) -> bool:

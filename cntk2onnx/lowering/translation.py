@@ -11,11 +11,11 @@ from cntk2onnx import core
 from cntk2onnx.collector import paused_collection
 from cntk2onnx.core import DType, Node
 from cntk2onnx.core.grad import gradients
-from cntk2onnx.core.node import Parameter, topological
+from cntk2onnx.core.node import Weight, topological
 from cntk2onnx.core.primitives.index import Hardmax
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
-from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
-from cntk2onnx.graph.model import FREE, Kind, Variable
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, AxisKind, GraphAxis
+from cntk2onnx.graph.model import FREE, GraphVariable, Kind
 from cntk2onnx.lowering.boundary import Boundary, Sink, Source
 from cntk2onnx.lowering.idioms import shortcut
 from cntk2onnx.lowering.ops.context import Context
@@ -43,7 +43,7 @@ class Translation:
             self.differentiated = list(selection.differentiated)
         self._differentiated = {self.index.resolve(x) for x in self.differentiated}
         self._carried = {*walk.assigned(), *selection.carried}
-        self._leaves: dict[Variable, tuple[Node, Operand]] = {}
+        self._leaves: dict[GraphVariable, tuple[Node, Operand]] = {}
         self._check_selections()
         self.values = walk.run(self.leaf)
         for variable in self.differentiated:
@@ -58,7 +58,7 @@ class Translation:
         """Whether one sample's results can depend on the others in its batch."""
         return self.context.mixes_batch or bool(self.differentiated)
 
-    def _is_fed(self, variable: Variable) -> bool:
+    def _is_fed(self, variable: GraphVariable) -> bool:
         return variable in self._cuts or variable.kind in (Kind.INPUT, Kind.PLACEHOLDER)
 
     def _check_selections(self) -> None:
@@ -74,10 +74,10 @@ class Translation:
                     f"gradients are for parameters and inputs, and {variable.name or variable.uid!r} is neither"
                 )
 
-    def leaf(self, variable: Variable) -> Operand:
+    def leaf(self, variable: GraphVariable) -> Operand:
         return self._leaf(variable)[1]
 
-    def _leaf(self, variable: Variable) -> tuple[Node, Operand]:
+    def _leaf(self, variable: GraphVariable) -> tuple[Node, Operand]:
         """Also the node that the variable's gradient is taken for."""
         if variable not in self._leaves:
             if self._is_fed(variable):
@@ -87,9 +87,7 @@ class Translation:
             elif variable in self._carried:
                 operand = self.boundary.carry_over(variable.uid, variable.name, variable.value).operand()
             elif variable in self._differentiated:
-                operand = Operand.static(
-                    Parameter(variable.value, variable.name or variable.uid, variable.value.dtype)()
-                )
+                operand = Operand.static(Weight(variable.value, variable.name or variable.uid, variable.value.dtype)())
             else:
                 operand = Operand.static(core.constant(variable.value, name=variable.name))
             node = operand.value if operand.layout else operand.only_row()
@@ -99,7 +97,7 @@ class Translation:
             self._leaves[variable] = node, operand
         return self._leaves[variable]
 
-    def _input(self, variable: Variable) -> Source:
+    def _input(self, variable: GraphVariable) -> Source:
         shown = self._cuts.get(variable, variable)
         typed = self._typed(variable) if variable.kind == Kind.OUTPUT else variable
         shape = self._shapes.get(variable, typed.shape)
@@ -129,7 +127,7 @@ class Translation:
             (x.value.dtype for x in self.steps.leaves if x.kind == Kind.PARAMETER and x.value is not None), core.FLOAT32
         )
 
-    def _typed(self, cut: Variable) -> Variable:
+    def _typed(self, cut: GraphVariable) -> GraphVariable:
         """Files store no types for outputs. Where the op itself cannot be translated, its input tells the axes."""
         assert cut.owner is not None
         for variable in (cut, *cut.owner.inputs):
@@ -206,8 +204,8 @@ class Translation:
         return core.reshape(seed, output.value.shape)
 
 
-def type_of(x: Operand) -> tuple[tuple[int, ...], DType, tuple[Axis, ...]]:
+def type_of(x: Operand) -> tuple[tuple[int, ...], DType, tuple[GraphAxis, ...]]:
     """The shape, data type and dynamic axes of a variable with this value."""
     axes = () if x.layout is None else (BATCH_AXIS,)
-    sequence = (Axis.sequence(x.layout.axis),) if isinstance(x.layout, SequenceLayout) else ()
+    sequence = (GraphAxis.sequence(x.layout.axis),) if isinstance(x.layout, SequenceLayout) else ()
     return tuple(n if isinstance(n, int) else FREE for n in x.shape), x.dtype, axes + sequence

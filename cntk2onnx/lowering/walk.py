@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from cntk2onnx import core
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Kind, Variable
+from cntk2onnx.graph.model import GraphVariable, Kind
 from cntk2onnx.lowering import loops
 from cntk2onnx.lowering.crops import Crops
 from cntk2onnx.lowering.idioms import IDIOMS
@@ -45,7 +45,7 @@ class Walk:
                 + "\nChoose other nodes with --outputs, or cut the graph after these with --inputs."
             )
         self.index, self.steps, self.context = index, steps, context
-        self.values: dict[Variable, Operand] = {}
+        self.values: dict[GraphVariable, Operand] = {}
         self._crops = Crops(self)
 
     def op(self, step: Step) -> Op:
@@ -59,9 +59,9 @@ class Walk:
             step.function.uid, attributes, self.context, [x.uid for x in step.inputs], len(step.function.outputs)
         )
 
-    def assigned(self) -> list[Variable]:
+    def assigned(self) -> list[GraphVariable]:
         """The variables that some step overwrites."""
-        targets: dict[Variable, None] = {}
+        targets: dict[GraphVariable, None] = {}
         for step in self.steps.values():
             op = self.op(step)
             places = op.assigns + (op.assigns_in_training if self.context.training else ())
@@ -73,7 +73,7 @@ class Walk:
                 targets[variable] = None
         return list(targets)
 
-    def run(self, leaf: Callable[[Variable], Operand]) -> Mapping[Variable, Operand]:
+    def run(self, leaf: Callable[[GraphVariable], Operand]) -> Mapping[GraphVariable, Operand]:
         self.values.update((variable, leaf(variable)) for variable in self.steps.leaves)
         for component in components(self.steps.values(), self.needs):
             if len(component) > 1 or component[0] in self.needs(component[0]):
@@ -87,7 +87,7 @@ class Walk:
     def needs(self, step: Step) -> list[Step]:
         return self.steps.producers(step.inputs)
 
-    def apply(self, step: Step, values: Mapping[Variable, Operand]) -> dict[Variable, Operand]:
+    def apply(self, step: Step, values: Mapping[GraphVariable, Operand]) -> dict[GraphVariable, Operand]:
         with self.blame(step):
             op = self.op(step)
             op.check_count(len(step.inputs))
@@ -114,7 +114,7 @@ class Walk:
             raise GraphError(f"{self.index.describe(step.function)}: {cause}") from error
 
 
-def same_type(variables: Sequence[Variable], operands: Sequence[Operand]) -> list[Operand]:
+def same_type(variables: Sequence[GraphVariable], operands: Sequence[Operand]) -> list[Operand]:
     """CNTK converts constants to the type of the other operands, and float16 batch norm has float32 parameters."""
     ranked = sorted(zip(variables, operands, strict=True), key=lambda pair: pair[0].kind == Kind.CONSTANT)
     return [

@@ -28,7 +28,7 @@ def convolutions(model: onnx.ModelProto) -> list[onnx.NodeProto]:
 
 
 @dataclass
-class _Reader:
+class _CalibrationReader:
     feeds: Iterator[Mapping[str, Array]]
 
     def get_next(self) -> Mapping[str, Array] | None:
@@ -48,7 +48,7 @@ def quantize_convolutions(model: onnx.ModelProto, feeds: Iterator[Mapping[str, A
     quantize_static(
         source,
         target,
-        _Reader(feeds),
+        _CalibrationReader(feeds),
         op_types_to_quantize=["Conv", *_BETWEEN],
         nodes_to_quantize=_region(model),
         per_channel=True,

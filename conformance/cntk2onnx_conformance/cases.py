@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cntk2onnx_conformance.values import Value
+from cntk2onnx_conformance.values import RecordedValue
 from cntk2onnx_runtime import DataError, Entry
 from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import as_lengths
@@ -22,7 +22,7 @@ _DAMAGE = (ValueError, TypeError, EOFError, RuntimeError, MemoryError, zipfile.B
 
 
 @dataclass(frozen=True)
-class Variable:
+class CaseVariable:
     id: str
     name: str
     dtype: str
@@ -37,10 +37,10 @@ class Variable:
 class Case:
     folder: Path
     model: Path
-    inputs: tuple[Variable, ...]
-    outputs: tuple[Variable, ...]
-    gradients: tuple[Variable, ...]
-    nodes: tuple[Variable, ...]
+    inputs: tuple[CaseVariable, ...]
+    outputs: tuple[CaseVariable, ...]
+    gradients: tuple[CaseVariable, ...]
+    nodes: tuple[CaseVariable, ...]
     feed_count: int
     rtol: float
     atol: float
@@ -87,11 +87,11 @@ class Feed:
     arrays: Mapping[str, Array]
     index: int
 
-    def value(self, key: str) -> Value:
+    def value(self, key: str) -> RecordedValue:
         name = f"{self.index}/{key}"
         try:
             lengths = self.arrays.get(f"{name}.lengths")
-            value = Value(np.asarray(self.arrays[name]), None if lengths is None else as_lengths(lengths))
+            value = RecordedValue(np.asarray(self.arrays[name]), None if lengths is None else as_lengths(lengths))
             if value.array.dtype.kind not in "biuf":
                 raise ValueError(f"it holds {value.array.dtype}, not numbers")
             if value.lengths is not None and value.lengths.sum() != len(value.array):
@@ -102,7 +102,7 @@ class Feed:
             raise DataError(f"{self.case.folder / ARRAYS}, array {name!r}, cannot be read: {error}") from None
         return value
 
-    def inputs(self, entries: Iterable[Entry]) -> dict[str, Value]:
+    def inputs(self, entries: Iterable[Entry]) -> dict[str, RecordedValue]:
         """By the entries' names. A graph that was cut at an inner node is fed that node's recorded value."""
         keys = {variable.id: variable.key for variable in self.case.nodes + self.case.inputs}
         values = {}
@@ -114,9 +114,9 @@ class Feed:
         return values
 
 
-def _variables(stored: Iterable[dict[str, Any]], kind: str) -> tuple[Variable, ...]:
+def _variables(stored: Iterable[dict[str, Any]], kind: str) -> tuple[CaseVariable, ...]:
     return tuple(
-        Variable(
+        CaseVariable(
             str(each["id"]),
             str(each["name"]),
             str(each["dtype"]),

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from cntk2onnx_conformance.values import Value
+from cntk2onnx_conformance.values import RecordedValue
 from cntk2onnx_runtime.sparse import Array
 
 Kind = Literal["output", "gradient", "node"]
@@ -81,7 +81,7 @@ class Row:
         """The largest share of the tolerance; above 1 is a mismatch."""
         return max((float(shares.max(initial=0)) for shares in self.shares), default=0.0)
 
-    def add(self, computed: Value, expected: Value, tolerance: Tolerance) -> None:
+    def add(self, computed: RecordedValue, expected: RecordedValue, tolerance: Tolerance) -> None:
         place = f"batch {len(self.shares)}"
         if fault := _difference_in_form(computed, expected):
             self.fault = self.fault or f"{place}: {fault}"
@@ -108,7 +108,7 @@ class Row:
         self.histogram += np.histogram(decades, DECADES)[0]
 
 
-def _difference_in_form(computed: Value, expected: Value) -> str:
+def _difference_in_form(computed: RecordedValue, expected: RecordedValue) -> str:
     ours, theirs = computed.lengths, expected.lengths
     if ours is not None and theirs is not None and not np.array_equal(ours, theirs):
         return f"lengths {np.array2string(ours, threshold=16)}, expected {np.array2string(theirs, threshold=16)}"

@@ -14,7 +14,7 @@ import numpy as np
 
 from cntk2onnx_conformance.comparison import Row, Tolerance
 from cntk2onnx_conformance.result import Result, first_divergence
-from cntk2onnx_conformance.values import Value, fed_inputs, with_role
+from cntk2onnx_conformance.values import RecordedValue, fed_inputs, with_role
 from cntk2onnx_runtime import DataError, Entry, Session
 from cntk2onnx_runtime.data import DataFile, match_streams
 from cntk2onnx_runtime.errors import quoted
@@ -39,7 +39,7 @@ class WrittenOutput:
         """The most that printing can have changed a number. Whole numbers are taken to be exact."""
         return 0.5 * 10.0**-self._decimals if self._decimals else 0.0
 
-    def read(self, like: Value, entry: Entry) -> Value:
+    def read(self, like: RecordedValue, entry: Entry) -> RecordedValue:
         """The next lines, as many as `like` has rows."""
         count = 1 if entry.layout == "static" else len(like.array)
         rows = np.empty((count, like.array.size // max(count, 1)))
@@ -56,7 +56,7 @@ class WrittenOutput:
                     f"{self._path}, line {number}: {error}. It must be written in CNTK's default format, type 'real'"
                 ) from None
             self._decimals = max(self._decimals, _decimals(words[0]))
-        return Value(rows.reshape(like.array.shape))
+        return RecordedValue(rows.reshape(like.array.shape))
 
     def finish(self) -> None:
         if extra := next(self._lines, None):
@@ -108,10 +108,10 @@ def verify_data(
             for name, path in files.items()
         }
         for batch in data.read(inputs + streamed, streams, batch_size):
-            computed = {name: Value.of(value) for name, value in batch.run_on(session).items()}
+            computed = {name: RecordedValue.of(value) for name, value in batch.run_on(session).items()}
             for entry in (entry for entry in outputs if not rows[entry.name].skipped):
                 ours, reader = computed[entry.name], readers.get(entry.name)
-                theirs = reader.read(ours, entry) if reader else Value.of(batch.values[entry.name])
+                theirs = reader.read(ours, entry) if reader else RecordedValue.of(batch.values[entry.name])
                 allowed = tolerance.for_reference(dtypes, atol=reader.rounding if reader else 0)
                 rows[entry.name].add(ours, _in_the_form_of(ours, theirs), allowed)
         for reader in readers.values():
@@ -131,7 +131,7 @@ def _files_by_output(outputs: Sequence[Entry], written: Mapping[str, Path]) -> d
     return {names[key]: path for key, path in written.items()}
 
 
-def _in_the_form_of(computed: Value, expected: Value) -> Value:
+def _in_the_form_of(computed: RecordedValue, expected: RecordedValue) -> RecordedValue:
     """People save values in the number type at hand, and without axes of size 1."""
     array = expected.array
     if array.squeeze().shape == computed.array.squeeze().shape:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from cntk2onnx_conformance.comparison import Row, Tolerance
-from cntk2onnx_conformance.values import Value, fed_inputs, run_afresh, with_role
+from cntk2onnx_conformance.values import RecordedValue, fed_inputs, run_afresh, with_role
 from cntk2onnx_runtime import Entry, InputError, RunError, Session
 from cntk2onnx_runtime.backend import Model
 from cntk2onnx_runtime.made_up import made_up_batches
@@ -29,7 +29,7 @@ def check(model: Model) -> str:
     failure: Exception | None = None
     ran = False
     for batch, count in made_up_batches(signature):
-        feed = {name: Value.of(value) for name, value in batch.items()}
+        feed = {name: RecordedValue.of(value) for name, value in batch.items()}
         try:
             together = run_afresh(session, feed)
             ran = True
@@ -64,15 +64,15 @@ def _batched_outputs(session: Session) -> list[Entry]:
     return [entry for entry in with_role(session.signature.outputs, "value", "gradient") if entry.layout != "static"]
 
 
-def _sample(value: Value, index: int, copies: int = 1) -> Value:
+def _sample(value: RecordedValue, index: int, copies: int = 1) -> RecordedValue:
     if value.lengths is None:
-        return Value(value.array[[index] * copies])
+        return RecordedValue(value.array[[index] * copies])
     frames = np.split(value.array, value.lengths.cumsum())[index]
-    return Value(np.concatenate([frames] * copies), value.lengths[[index] * copies])
+    return RecordedValue(np.concatenate([frames] * copies), value.lengths[[index] * copies])
 
 
 def _difference_when_alone(
-    session: Session, feed: Mapping[str, Value], together: Mapping[str, Value], count: int
+    session: Session, feed: Mapping[str, RecordedValue], together: Mapping[str, RecordedValue], count: int
 ) -> str | None:
     copies = session.signature.batch_size or 1
     batched = [entry.name for entry in fed_inputs(session) if entry.layout != "static"]
@@ -87,7 +87,7 @@ def _difference_when_alone(
     return None
 
 
-def _is_touchy(session: Session, feed: Mapping[str, Value], together: Mapping[str, Value]) -> bool:
+def _is_touchy(session: Session, feed: Mapping[str, RecordedValue], together: Mapping[str, RecordedValue]) -> bool:
     """Whether rounding can explain a difference, as near a tie: then so slight a change of the inputs shows too."""
     nudged, rng = dict(feed), np.random.default_rng(0)
     for entry in fed_inputs(session):
@@ -99,7 +99,7 @@ def _is_touchy(session: Session, feed: Mapping[str, Value], together: Mapping[st
     return any(_difference(session, results[entry.name], together[entry.name]) for entry in _batched_outputs(session))
 
 
-def _difference(session: Session, ours: Value, theirs: Value) -> str:
+def _difference(session: Session, ours: RecordedValue, theirs: RecordedValue) -> str:
     signature = session.signature
     usual = Tolerance().for_reference(entry.dtype for entry in signature.inputs + signature.outputs)
     row = Row("output", "")

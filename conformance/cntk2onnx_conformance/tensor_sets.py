@@ -8,7 +8,7 @@ import numpy as np
 
 from cntk2onnx_conformance.cases import Case
 from cntk2onnx_conformance.comparison import Tolerance
-from cntk2onnx_conformance.values import Value, with_role
+from cntk2onnx_conformance.values import RecordedValue, with_role
 from cntk2onnx_runtime import DataError, Entry, Signature
 from cntk2onnx_runtime.inputs import Input
 from cntk2onnx_runtime.sparse import Array
@@ -38,7 +38,7 @@ def tolerances(case: Case) -> dict[str, float]:
     return {"rtol": rtol, "atol": atol}
 
 
-def _output_tensors(entry: Entry, value: Value) -> dict[str, Array]:
+def _output_tensors(entry: Entry, value: RecordedValue) -> dict[str, Array]:
     if value.lengths is None or entry.layout == "frames":
         return {entry.tensors["values"]: value.array}
     array = pad(value.array, value.lengths) if entry.layout == "sequence" else value.array

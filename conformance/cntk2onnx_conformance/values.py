@@ -15,7 +15,7 @@ from cntk2onnx_runtime.values import pad, to_array
 
 
 @dataclass(frozen=True)
-class Value:
+class RecordedValue:
     """A dense array. With `lengths`, it holds the frames of sequences end to end."""
 
     array: Array
@@ -24,13 +24,13 @@ class Value:
     """Whether it came padded with something other than zeros."""
 
     @staticmethod
-    def of(result: Any) -> Value:
+    def of(result: Any) -> RecordedValue:
         """From what a Session returns or a data file holds."""
         if not isinstance(result, PackedValue):
-            return Value(to_array(result))
+            return RecordedValue(to_array(result))
         frames, padded = to_array(result.frames_of(0, len(result))), result.held()[1]
         dirty = padded is not None and np.count_nonzero(padded) > np.count_nonzero(frames)
-        return Value(frames, result.lengths, bool(dirty))
+        return RecordedValue(frames, result.lengths, bool(dirty))
 
     def as_input(self, entry: Entry, padding: float = np.nan) -> Any:
         """Padding is NaN by default, so that a model which reads it cannot pass."""
@@ -51,8 +51,8 @@ def fed_inputs(session: Session) -> list[Entry]:
     return given_by_caller(session.signature.inputs)
 
 
-def run_afresh(session: Session, feed: Mapping[str, Value]) -> dict[str, Value]:
+def run_afresh(session: Session, feed: Mapping[str, RecordedValue]) -> dict[str, RecordedValue]:
     """One call from the state that the model was saved with. Inputs and results are keyed by their entries' names."""
     session.restore_state({})
     results = session.run({entry.name: feed[entry.name].as_input(entry) for entry in fed_inputs(session)})
-    return {name: Value.of(result) for name, result in results.items()}
+    return {name: RecordedValue.of(result) for name, result in results.items()}

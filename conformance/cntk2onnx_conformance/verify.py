@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cntk2onnx_conformance.cases import Case, Variable
+from cntk2onnx_conformance.cases import Case, CaseVariable
 from cntk2onnx_conformance.comparison import Kind, Row, Tolerance
 from cntk2onnx_conformance.result import Result, first_divergence
 from cntk2onnx_conformance.values import fed_inputs, run_afresh, with_role
@@ -59,12 +59,12 @@ def verify_export(folder: Path, session: Session, tolerance: Tolerance) -> Resul
     return result
 
 
-def _ids(variables: Sequence[Variable]) -> list[str]:
+def _ids(variables: Sequence[CaseVariable]) -> list[str]:
     return list(dict.fromkeys(variable.id for variable in variables))
 
 
 def _compare(
-    case: Case, kind: Kind, variables: Sequence[Variable], session: Session, tolerance: Tolerance
+    case: Case, kind: Kind, variables: Sequence[CaseVariable], session: Session, tolerance: Tolerance
 ) -> list[Row]:
     role = "gradient" if kind == "gradient" else "value"
     entries = {entry.id: entry for entry in with_role(session.signature.outputs, role)}

@@ -18,14 +18,14 @@ _dynamic_names = {plain.BATCH_AXIS.name, plain.DEFAULT_SEQUENCE_AXIS.name}
 class Axis:
     """A static axis, given by its position in a sample, or a sequence axis, given by its name."""
 
-    def __init__(self, index_or_name: int | str | plain.Axis) -> None:
-        if isinstance(index_or_name, plain.Axis):
+    def __init__(self, index_or_name: int | str | plain.GraphAxis) -> None:
+        if isinstance(index_or_name, plain.GraphAxis):
             self.node = index_or_name
         elif isinstance(index_or_name, str):
             is_batch = index_or_name == plain.BATCH_AXIS.name
-            self.node = plain.BATCH_AXIS if is_batch else plain.Axis.sequence(index_or_name)
+            self.node = plain.BATCH_AXIS if is_batch else plain.GraphAxis.sequence(index_or_name)
         else:
-            self.node = plain.Axis.static(operator.index(index_or_name))
+            self.node = plain.GraphAxis.static(operator.index(index_or_name))
         _dynamic_names.add(self.node.name)
 
     @property
@@ -74,7 +74,7 @@ class Axis:
 
     @staticmethod
     def unknown_dynamic_axes() -> tuple[Axis, ...]:
-        return (Axis(plain.Axis(AxisKind.UNKNOWN)),)
+        return (Axis(plain.GraphAxis(AxisKind.UNKNOWN)),)
 
     @staticmethod
     def new_unique_dynamic_axis(name: str) -> Axis:
@@ -86,17 +86,17 @@ class Axis:
 
     @staticmethod
     def all_static_axes() -> Axis:
-        return Axis(plain.Axis(AxisKind.ALL_STATIC))
+        return Axis(plain.GraphAxis(AxisKind.ALL_STATIC))
 
     @staticmethod
     def all_axes() -> Axis:
         """The static axes and the dynamic ones."""
-        return Axis(plain.Axis(AxisKind.ALL))
+        return Axis(plain.GraphAxis(AxisKind.ALL))
 
     @staticmethod
     def new_leading_axis() -> Axis:
         """An axis to be added before the first static one."""
-        return Axis(plain.Axis(AxisKind.NEW_LEADING))
+        return Axis(plain.GraphAxis(AxisKind.NEW_LEADING))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Axis) and self.node == other.node
@@ -112,16 +112,16 @@ AxisLike: TypeAlias = int | Axis | None
 AxesLike: TypeAlias = AxisLike | Sequence[AxisLike]
 
 
-def plain_axis(axis: AxisLike) -> plain.Axis:
+def plain_axis(axis: AxisLike) -> plain.GraphAxis:
     """None stands for all static axes."""
     return (Axis.all_static_axes() if axis is None else axis if isinstance(axis, Axis) else Axis(axis)).node
 
 
-def plain_axes(axes: AxesLike) -> list[plain.Axis]:
+def plain_axes(axes: AxesLike) -> list[plain.GraphAxis]:
     return [plain_axis(axis) for axis in (axes if isinstance(axes, Sequence) else [axes])]
 
 
-def plain_dynamic_axes(axes: Axis | Sequence[Axis] | None) -> tuple[plain.Axis, ...] | None:
+def plain_dynamic_axes(axes: Axis | Sequence[Axis] | None) -> tuple[plain.GraphAxis, ...] | None:
     """The batch axis comes first, whichever order they are given in."""
     given = plain_axes(Axis.unknown_dynamic_axes() if axes is None else axes)
     kinds = [axis.kind for axis in given]

@@ -62,7 +62,7 @@ def as_array(value: ArrayLike, dtype: DTypeLike | None) -> NDArray[Any]:
 class Variable(Operators):
     """A value in a graph. Two objects for the same value are equal, so either is a key of the same dictionary."""
 
-    node: model.Variable
+    node: model.GraphVariable
 
     def __init__(
         self,
@@ -78,13 +78,13 @@ class Variable(Operators):
         self.node.needs_gradient, self.node.is_sparse = bool(needs_gradient), bool(is_sparse)
 
     @staticmethod
-    def of(node: model.Variable) -> Variable:
+    def of(node: model.GraphVariable) -> Variable:
         """The object for a variable of the plain graph."""
         variable = object.__new__({Kind.PARAMETER: Parameter, Kind.CONSTANT: Constant}.get(node.kind, Variable))
         variable.node = node
         return variable
 
-    def _typed(self) -> model.Variable:
+    def _typed(self) -> model.GraphVariable:
         node = self.node
         infer_types([node])
         if node.owner is not None and (node.shape is None or INFERRED in node.shape):

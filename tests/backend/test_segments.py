@@ -1,4 +1,4 @@
-"""The plan of a ragged batch gives every frame a cell of its own, in few blocks and with little padding."""
+"""The plan of a ragged batch gives every frame a cell of its own, in few segments and with little padding."""
 
 import functools
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cntk2onnx import core
-from cntk2onnx.backend.loops.segments import Blocks
+from cntk2onnx.backend.loops.segments import Segments
 from cntk2onnx.core.node import Primitive
 from tests.core_runs import compile_graph, runner
 
@@ -23,10 +23,10 @@ class Part(Primitive):
         return core.INT64, (core.symbol(self.name),)
 
     def emit(self, op, y, lengths):
-        blocks = Blocks.of(op, lengths, self.spare)
+        segments = Segments.of(op, lengths, self.spare)
         if self.name == "cells":
-            return blocks.cell_of_frame(core.frame_count(lengths), reverse=False)
-        return getattr(blocks, self.name)
+            return segments.cell_of_frame(core.frame_count(lengths), reverse=False)
+        return getattr(segments, self.name)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from cntk2onnx_conformance.comparison import Row, Tolerance
-from cntk2onnx_conformance.values import Value
+from cntk2onnx_conformance.values import RecordedValue
 from cntk2onnx_runtime import PackedValue
 
 DEFAULT = Tolerance().for_reference(["float32"])
@@ -14,7 +14,9 @@ tensors = arrays(np.float32, array_shapes(min_dims=0, min_side=0))
 
 def compare(computed, expected, tolerance=DEFAULT):
     row = Row("output", "y")
-    row.add(*(v if isinstance(v, Value) else Value(np.asarray(v)) for v in (computed, expected)), tolerance)
+    row.add(
+        *(v if isinstance(v, RecordedValue) else RecordedValue(np.asarray(v)) for v in (computed, expected)), tolerance
+    )
     return row
 
 
@@ -59,11 +61,11 @@ def test_tolerances(tolerance, largest, bounds):
 @pytest.mark.parametrize(
     ("computed", "fault"),
     [
-        (Value(np.zeros(3), np.array([1, 2])), "lengths [1 2], expected [2 1]"),
-        (Value(np.zeros((3, 1)), np.array([2, 1])), "shape (3, 1), expected (3,)"),
-        (Value(np.zeros(3, np.float32), np.array([2, 1])), "type float32, expected float64"),
-        (Value.of(PackedValue.from_padded(np.array([[0, 0], [0, np.nan]]), [2, 1])), "the padding is not zero"),
+        (RecordedValue(np.zeros(3), np.array([1, 2])), "lengths [1 2], expected [2 1]"),
+        (RecordedValue(np.zeros((3, 1)), np.array([2, 1])), "shape (3, 1), expected (3,)"),
+        (RecordedValue(np.zeros(3, np.float32), np.array([2, 1])), "type float32, expected float64"),
+        (RecordedValue.of(PackedValue.from_padded(np.array([[0, 0], [0, np.nan]]), [2, 1])), "the padding is not zero"),
     ],
 )
 def test_equal_numbers_in_another_form_do_not_match(computed, fault):
-    assert compare(computed, Value(np.zeros(3), np.array([2, 1]))).fault == f"batch 0: {fault}"
+    assert compare(computed, RecordedValue(np.zeros(3), np.array([2, 1]))).fault == f"batch 0: {fault}"

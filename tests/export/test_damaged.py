@@ -15,7 +15,7 @@ from cntk2onnx.api import convert
 from cntk2onnx.errors import Error
 from cntk2onnx.export.summary import summarize
 from cntk2onnx.formats.load import read_model
-from cntk2onnx.graph.axis import Axis
+from cntk2onnx.graph.axis import GraphAxis
 from cntk2onnx.graph.model import Kind
 from tests.damage import damage_graph, damaged_bytes, structure_of
 from tests.plain_graphs import SEQUENCE, block, fed, node, stored, times
@@ -73,15 +73,15 @@ REFUSED = {
     r"Exp 'bad'.*inputs must be 1, not 2": node("Exp", X, X, name="bad"),
     r"Plus 'bad'.*inputs must be 2, not 1": node("Plus", X, name="bad"),
     r"Times 'bad'.*inputs must be 2, not 3": node("Times", X, X, X, name="bad"),
-    r"Splice 'bad'.*inputs must be at least 1, not 0": node("Splice", name="bad", axis=Axis.static(0)),
+    r"Splice 'bad'.*inputs must be at least 1, not 0": node("Splice", name="bad", axis=GraphAxis.static(0)),
     r"TopK 'bad'.*outputs must be 2, not 1": node("TopK", X, name="bad", numItems=1),
     r"Sin 'bad'.*int8": node("Sin", integers(3), name="bad"),
     r"input 'bad' is int16": node("Sin", fed("bad", (3,), dtype=np.int16)),
     r"input 'bad' has the shape \(0,\)": node("Sin", fed("bad", (0,))),
     r"Where 'bad'.*no values": node("Where", node("Plus", fed("x", (1,), SEQUENCE), stored([])), name="bad"),
     r"Cast 'bad'.*int8": node("Cast", X, name="bad", newDataType=np.dtype(np.int8)),
-    r"OneHot 'bad'.*64 bits": node("OneHot", X, name="bad", numClass=2**64 - 1, onehotAxis=Axis.static(-1)),
-    r"OneHot 'bad'.*impossible shape": node("OneHot", X, name="bad", numClass=2**50, onehotAxis=Axis.static(-1)),
+    r"OneHot 'bad'.*64 bits": node("OneHot", X, name="bad", numClass=2**64 - 1, onehotAxis=GraphAxis.static(-1)),
+    r"OneHot 'bad'.*impossible shape": node("OneHot", X, name="bad", numClass=2**50, onehotAxis=GraphAxis.static(-1)),
     r"PastValue.*frames, not 2147483647": recurrence(FRAMES, lambda h: node("Plus", h, FRAMES), 2**31 - 1),
     r"Tanh 'bad'.*no PastValue": own_input(node("Tanh", X, name="bad")),
     r"Tanh.* in bad.*no PastValue": own_input(block("Layer", lambda x: node("Tanh", x), X, name="bad")),
@@ -123,7 +123,7 @@ def wide_beside_a_product(x):
 
 def doubled(value, rounds):
     for _ in range(rounds):
-        value = node("Splice", value, node("Negate", value), axis=Axis.static(0))
+        value = node("Splice", value, node("Negate", value), axis=GraphAxis.static(0))
     return value
 
 
@@ -133,12 +133,12 @@ def doubled(value, rounds):
         wide_state(fed("x", (5000,), SEQUENCE)),
         wide_state(fed("x", (WIDE,), SEQUENCE)),
         wide_beside_a_product(fed("x", (5000,), SEQUENCE)),
-        wide_state(node("Slice", fed("x", (WIDE,), SEQUENCE), axis=Axis.static(0), beginIndex=0, endIndex=3)),
+        wide_state(node("Slice", fed("x", (WIDE,), SEQUENCE), axis=GraphAxis.static(0), beginIndex=0, endIndex=3)),
         node("Exp", node("ConstantOp", fed("x", (WIDE,)), fillValue=1.0)),
         node("Plus", stored(np.ones((5000, 1))), stored(np.ones(5000))),
-        node("Slice", fed("x", (WIDE,)), axis=Axis.static(0), beginIndex=0, endIndex=0, sliceStrides=-1),
+        node("Slice", fed("x", (WIDE,)), axis=GraphAxis.static(0), beginIndex=0, endIndex=0, sliceStrides=-1),
         doubled(stored(np.ones(100)), 18),
-        node("Splice", *[stored(np.ones(10_000))] * 200, axis=Axis.static(0)),
+        node("Splice", *[stored(np.ones(10_000))] * 200, axis=GraphAxis.static(0)),
     ],
     ids=["state", "wider state", "product", "sliced", "filled", "outer sum", "reversed", "doubled", "repeated"],
 )

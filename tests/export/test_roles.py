@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cntk2onnx.export.roles import find_roles
-from cntk2onnx.graph.axis import Axis, AxisKind
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.graph.model import Kind, Tag
 from tests.plain_graphs import block, combine, fed, node, stored, times
 
@@ -14,7 +14,7 @@ def dense(x, name=""):
 
 
 def reduce(x, how="Sum", over=AxisKind.ALL_STATIC, name=""):
-    return node("ReduceElements", x, name=name, reductionOpName=how, axisVec=[Axis(over)])
+    return node("ReduceElements", x, name=name, reductionOpName=how, axisVec=[GraphAxis(over)])
 
 
 def product(a, b):

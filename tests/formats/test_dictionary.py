@@ -11,7 +11,7 @@ from cntk2onnx.errors import FormatError, UnsupportedError
 from cntk2onnx.formats.v2 import dictionary_schema as schema
 from cntk2onnx.formats.v2.dictionary import read_dictionary
 from cntk2onnx.formats.v2.dictionary_schema import Single, Size
-from cntk2onnx.graph.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 from tests.formats.v2_files import save
 
 
@@ -63,9 +63,9 @@ MATRIX = np.float32([[0, 1, 2], [3, 4, 5]])
         (entry(b"\x10\x03\x28\x07"), Size(7)),
         (entry(b"\x10\x04\x35" + struct.pack("<f", 0.5)), Single(0.5)),
         (entry(b"\x10\x07" + field(9, field(1, b"\x04\xfd" + b"\xff" * 8 + b"\x01"))), (-3, 4)),
-        (entry(b"\x10\x08" + field(10, b"\x08\x01")), Axis.static(-2)),
-        (entry(b"\x10\x08" + field(10, b"\x08\xfe\xff\xff\xff\x07")), Axis(AxisKind.ALL_STATIC)),
-        (entry(b"\x10\x08" + field(10, b"\x08\xff\xff\xff\xff\x07\x12\x01t\x18\x01")), Axis.sequence("t")),
+        (entry(b"\x10\x08" + field(10, b"\x08\x01")), GraphAxis.static(-2)),
+        (entry(b"\x10\x08" + field(10, b"\x08\xfe\xff\xff\xff\x07")), GraphAxis(AxisKind.ALL_STATIC)),
+        (entry(b"\x10\x08" + field(10, b"\x08\xff\xff\xff\xff\x07\x12\x01t\x18\x01")), GraphAxis.sequence("t")),
         (entry(tensor(b"\x03\x02", field(4, field(1, SIX_FLOATS)))), MATRIX),
         (entry(tensor(b"\x03\x02", field(4, field(1, SIX_FLOATS)), data_type=4)), np.float16(MATRIX)),
         (entry(tensor(b"\x02", field(7, field(1, b"\x02\x03")), data_type=6)), np.int16([1, -2])),
@@ -119,8 +119,10 @@ VALUES = st.recursive(
         st.floats(allow_nan=False, width=32).map(Single),
         st.text(),
         st.lists(st.integers(-3, 99), max_size=4).map(tuple),
-        st.integers(-5, 5).map(Axis.static),
-        st.sampled_from([BATCH_AXIS, Axis.sequence("t"), Axis(AxisKind.OPERAND_SEQUENCE), Axis(AxisKind.NEW_LEADING)]),
+        st.integers(-5, 5).map(GraphAxis.static),
+        st.sampled_from(
+            [BATCH_AXIS, GraphAxis.sequence("t"), GraphAxis(AxisKind.OPERAND_SEQUENCE), GraphAxis(AxisKind.NEW_LEADING)]
+        ),
         arrays.arrays(
             st.sampled_from([np.float16, np.float32, np.float64]),
             arrays.array_shapes(min_dims=0, min_side=0, max_side=3),

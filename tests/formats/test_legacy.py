@@ -11,7 +11,7 @@ from cntk2onnx.errors import FormatError
 from cntk2onnx.formats.legacy.mapping.builder import RULES
 from cntk2onnx.formats.legacy.payloads import READERS
 from cntk2onnx.formats.legacy.reader import NEWEST_VERSION, read
-from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, GraphAxis
 from cntk2onnx.graph.model import Kind, Tag
 from tests.formats.legacy_writer import Network, pack, shape, text
 
@@ -112,7 +112,7 @@ def test_dynamic_axes():
         net.node("Pass", net.input(name, 3, axis=axis, sparse=name == "c"))
     found = variables(net)
     assert found["a"].dynamic_axes == found["b"].dynamic_axes == (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS)
-    assert found["c"].dynamic_axes == (BATCH_AXIS, Axis.sequence("source"))
+    assert found["c"].dynamic_axes == (BATCH_AXIS, GraphAxis.sequence("source"))
     assert found["d"].dynamic_axes == (BATCH_AXIS,)
     assert [name for name in axes if found[name].is_sparse] == ["c"]
 

@@ -6,7 +6,7 @@ from cntk2onnx.formats.v2.blocks import MAX_BLOCK_DEPTH, same_level
 from cntk2onnx.formats.v2.dictionary_schema import Size
 from cntk2onnx.formats.v2.reader import build_graph
 from cntk2onnx.formats.v2.schema import BLOCK_INPUTS_KEY, BLOCK_PLACEHOLDERS_KEY
-from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis, AxisKind
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.model import Kind
 from tests.formats import v2_files as files
 from tests.formats.v2_files import block, function, model, user_function, variable
@@ -28,7 +28,11 @@ def test_closes_a_loop_through_a_block():
     ("op", "stored", "expected"),
     [
         (files.PAD, {"paddingHead": [Size(1), Size(2)]}, {"paddingHead": [2, 1]}),
-        (files.TRANSPOSE, {"axisVec": [Axis.static(0), Axis.static(1)]}, {"axisVec": [Axis.static(1), Axis.static(0)]}),
+        (
+            files.TRANSPOSE,
+            {"axisVec": [GraphAxis.static(0), GraphAxis.static(1)]},
+            {"axisVec": [GraphAxis.static(1), GraphAxis.static(0)]},
+        ),
         (files.CAST, {"newDataType": 4}, {"newDataType": np.float16}),
         (files.DROPOUT, {"rngSeed": Size(5), "rngOffset": Size(9)}, {"rngSeed": 5, "rngOffset": 9}),
     ],
@@ -62,7 +66,7 @@ def test_unknown_op_loads_under_its_number():
 
 
 def test_placeholder_may_have_no_type():
-    untyped = {"shape": (-2,), "data_type": Size(0), "dynamic_axis": [Axis(AxisKind.UNKNOWN)]}
+    untyped = {"shape": (-2,), "data_type": Size(0), "dynamic_axis": [GraphAxis(AxisKind.UNKNOWN)]}
     (x,) = build_graph(model([function("f", files.TANH, ["x"])], [variable("x", files.PLACEHOLDER) | untyped])).inputs
     assert (x.shape, x.dtype, x.dynamic_axes) == (None, None, None)
 

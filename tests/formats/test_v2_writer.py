@@ -10,7 +10,7 @@ from cntk2onnx.formats.v2.reader import build_graph
 from cntk2onnx.formats.v2.schema import BLOCK_PLACEHOLDERS_KEY
 from cntk2onnx.formats.v2.writer import write_model
 from cntk2onnx.graph.axis import BATCH_AXIS
-from cntk2onnx.graph.model import Function, Kind, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
 from tests.formats import v2_files as files
 
 
@@ -26,12 +26,12 @@ def stored(root, path):
 
 
 def leaf(uid="x"):
-    return Variable(Kind.INPUT, uid, shape=(2,), dtype=np.dtype(np.float32), dynamic_axes=(BATCH_AXIS,))
+    return GraphVariable(Kind.INPUT, uid, shape=(2,), dtype=np.dtype(np.float32), dynamic_axes=(BATCH_AXIS,))
 
 
 def apply(op, inputs, **attributes):
-    function = Function(op, "f", inputs=inputs, attributes=attributes)
-    function.outputs = [Variable(Kind.OUTPUT, "result", owner=function)]
+    function = GraphFunction(op, "f", inputs=inputs, attributes=attributes)
+    function.outputs = [GraphVariable(Kind.OUTPUT, "result", owner=function)]
     return function
 
 
@@ -111,7 +111,7 @@ def test_repeated_uids_stay_apart(path):
 
 def test_leaves_out_a_block_argument_that_nothing_uses(path):
     root = build_graph(files.nested_blocks(1))
-    root.block.placeholders.append(Variable(Kind.PLACEHOLDER, "unused"))
+    root.block.placeholders.append(GraphVariable(Kind.PLACEHOLDER, "unused"))
     root.inputs.append(leaf())
     assert stored(root, path)["primitive_functions"][-1][BLOCK_PLACEHOLDERS_KEY] == ["p0"]
 
@@ -121,7 +121,7 @@ def test_leaves_out_a_block_argument_that_nothing_uses(path):
     [
         (apply("KhatriRaoProduct", [leaf()]), UnsupportedError, "no op for: KhatriRaoProduct 'f'"),
         (apply("Tanh", [leaf()], note=object()), UnsupportedError, "cannot hold the object"),
-        (apply("Tanh", [Variable(Kind.PARAMETER, "W", shape=(-1, 2))]), GraphError, "parameter 'W' has no value"),
+        (apply("Tanh", [GraphVariable(Kind.PARAMETER, "W", shape=(-1, 2))]), GraphError, "parameter 'W' has no value"),
     ],
 )
 def test_failure_leaves_the_old_file(path, root, error, message):

@@ -5,7 +5,7 @@ import numpy as np
 from cntk2onnx.formats.v2.dictionary_schema import Size
 from cntk2onnx.formats.v2.dictionary_writer import write_dictionary
 from cntk2onnx.formats.v2.schema import BLOCK_INPUTS_KEY, BLOCK_PLACEHOLDERS_KEY
-from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, GraphAxis
 
 INPUT, PARAMETER, PLACEHOLDER = 0, 2, 4
 TANH, TRANSPOSE, DROPOUT, PLUS, TIMES, PAST_VALUE, BATCH_NORM, COMBINE, BLOCK = 2, 12, 15, 19, 31, 37, 40, 44, 57
@@ -56,7 +56,7 @@ def recurrent_model():
             function("product", TIMES, ["W", "argument"], outputRank=Size(1), inferInputRankToMap=-1),
             block("dense", "product", {"argument": "delay_Output_0"}),
             function("h", PLUS, ["x", "dense_Output_0"]) | {"name": "状态"},
-            function("y", TRANSPOSE, ["h_Output_0"], axisVec=[Axis.static(-1)]),
+            function("y", TRANSPOSE, ["h_Output_0"], axisVec=[GraphAxis.static(-1)]),
         ],
         [
             variable("x"),

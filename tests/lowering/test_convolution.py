@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import signal
 
 from cntk2onnx import GraphError, convert
-from cntk2onnx.graph.axis import Axis, AxisKind
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.graph.model import FREE, Kind
 from tests.plain_graphs import SEQUENCE, fed, node, stored
 from tests.window_graphs import AVERAGE, MAX, convolution, counting, evaluate, pooling
@@ -78,7 +78,7 @@ def test_lengths_after_a_convolution_along_the_sequence(padded, expected):
 def test_a_recurrence_over_images_finds_the_shape_of_its_spliced_state():
     x, kernels = fed("x", (1, 4, 3), SEQUENCE), np.sin(counting(2, 3, 3, 3)) / 4
     state = node("PastValue", x, stored(0), offset=1)
-    both = node("Splice", x, state, axis=Axis(AxisKind.STATIC, -3))
+    both = node("Splice", x, state, axis=GraphAxis(AxisKind.STATIC, -3))
     y = state.owner.inputs[0] = node("Tanh", convolution(kernels, both, padding=(False, True, True)))
     sequences = [np.cos(counting(n, 1, 4, 3)) for n in (3, 1, 2)]
     for frames, results in zip(sequences, evaluate(y, x=sequences), strict=True):

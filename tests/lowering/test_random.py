@@ -7,7 +7,7 @@ from scipy import stats
 
 from cntk2onnx import GraphError, Session, UnsupportedError, convert
 from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS
-from cntk2onnx.graph.model import FREE, Function, Kind, Variable
+from cntk2onnx.graph.model import FREE, GraphFunction, GraphVariable, Kind
 
 FLOAT = np.dtype(np.float32)
 SEQUENCE = (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS)
@@ -18,18 +18,18 @@ ids = itertools.count()
 
 
 def node(op, *inputs, name="", **attributes):
-    function = Function(op, f"{op}{next(ids)}", name, list(inputs), attributes)
-    function.outputs.append(Variable(Kind.OUTPUT, f"{function.uid}_Output_0", name, owner=function))
+    function = GraphFunction(op, f"{op}{next(ids)}", name, list(inputs), attributes)
+    function.outputs.append(GraphVariable(Kind.OUTPUT, f"{function.uid}_Output_0", name, owner=function))
     return function.outputs[0]
 
 
 def fed(name, shape, axes=(BATCH_AXIS,), dtype=FLOAT):
-    return Variable(Kind.INPUT, name, name, shape, np.dtype(dtype), axes, needs_gradient=True)
+    return GraphVariable(Kind.INPUT, name, name, shape, np.dtype(dtype), axes, needs_gradient=True)
 
 
 def stored(value):
     value = np.asarray(value, FLOAT)
-    return Variable(Kind.CONSTANT, f"Constant{next(ids)}", "", value.shape, FLOAT, (), value=value)
+    return GraphVariable(Kind.CONSTANT, f"Constant{next(ids)}", "", value.shape, FLOAT, (), value=value)
 
 
 def distribution(kind, parameters, like=None, shape=(20_000,), dtype=FLOAT, seed=1, offset=0, name="y"):
@@ -49,7 +49,7 @@ def sampler(op, weights, count, duplicates, name="y"):
 
 
 def export(*outputs, **options):
-    root = Function("Combine", "root", inputs=list(outputs), outputs=list(outputs))
+    root = GraphFunction("Combine", "root", inputs=list(outputs), outputs=list(outputs))
     model = convert(root, outputs=outputs, **options)
     onnx.checker.check_model(model, full_check=True)
     return model

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from onnx import helper
 
-from cntk2onnx.backend.loops.segments import Blocks
-from cntk2onnx.backend.loops.steppers import Block, Stepper
+from cntk2onnx.backend.loops.segments import Segments
+from cntk2onnx.backend.loops.steppers import Segment, Stepper
 from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitter, tensor_type
 from cntk2onnx.core.loop import Loop
@@ -31,18 +31,20 @@ class Batching:
     def one_sequence(self, op: Emitter) -> list[Node]:
         loop, stepper = self.loop, self.stepper
         scanned = [unsqueeze(x, 1) for x in stepper.scanned]
-        block = Block(loop.frames, loop.lengths.shape[0], scanned, stepper.per_sequence, loop.initials, loop.reverse)
-        states, values = stepper.run(op, block)
+        segment = Segment(
+            loop.frames, loop.lengths.shape[0], scanned, stepper.per_sequence, loop.initials, loop.reverse
+        )
+        states, values = stepper.run(op, segment)
         return [*(states[i] for i in self.finals), *(reshape(x, (loop.frames, *x.shape[2:])) for x in values)]
 
     @property
     def spare_frames(self) -> int:
-        """How much padding takes as long as starting one more block. It is 0 if there must be none."""
+        """How much padding takes as long as starting one more segment. It is 0 if there must be none."""
         cost = None if self.finals and not self.stepper.heeds_lengths else self.stepper.frame_cost
         return self.costs.segment_start // cost if cost else 0
 
     def padded(self, op: Emitter) -> list[Node]:
-        """One block for all sequences. Past its end, each goes on over other frames, and those results are dropped."""
+        """One segment for all sequences. Past its end, each goes on over other frames, whose results are dropped."""
         loop, stepper = self.loop, self.stepper
         batch, steps = loop.lengths.shape[0], longest(loop.lengths)
         times = unsqueeze(arange(steps), 0)
@@ -50,20 +52,20 @@ class Batching:
             times = maximum(unsqueeze(loop.lengths - 1, 1) - times, 0)  # This order is its own inverse.
         frames = minimum(swap_last(times) + starts(loop.lengths), loop.frames - 1)
         scanned = [take(x, frames) for x in stepper.scanned]
-        block = Block(steps, batch, scanned, stepper.per_sequence, loop.initials)
+        segment = Segment(steps, batch, scanned, stepper.per_sequence, loop.initials)
         if stepper.heeds_lengths:
-            block = replace(block, reverse=loop.reverse, lengths=loop.lengths)
-        states, values = stepper.run(op, block)
+            segment = replace(segment, reverse=loop.reverse, lengths=loop.lengths)
+        states, values = stepper.run(op, segment)
         cells = pack(unsqueeze(arange(batch), 1) + times * batch, loop.lengths, loop.frames)
         return [*(states[i] for i in self.finals), *(take(_merged(x), cells) for x in values)]
 
     def ragged(self, op: Emitter) -> list[Node]:
-        """A Loop over blocks of ever fewer rows, so that next to no padding is computed."""
+        """A Loop over segments of ever fewer rows, so that next to no padding is computed."""
         loop, stepper, batch = self.loop, self.stepper, self.loop.lengths.shape[0]
-        blocks = Blocks.of(op, loop.lengths, self.spare_frames)
-        lengths, plan = take(loop.lengths, blocks.order), (blocks.rows, blocks.begins, blocks.steps)
-        first_frames = take(starts(loop.lengths), blocks.order) + (lengths - 1 if loop.reverse else 0)
-        initials = [take(x, blocks.order) for x in loop.initials]
+        segments = Segments.of(op, loop.lengths, self.spare_frames)
+        lengths, plan = take(loop.lengths, segments.order), (segments.rows, segments.begins, segments.steps)
+        first_frames = take(starts(loop.lengths), segments.order) + (lengths - 1 if loop.reverse else 0)
+        initials = [take(x, segments.order) for x in loop.initials]
         times = unsqueeze(arange(longest(loop.lengths)), 1) * (-1 if loop.reverse else 1)
         for node in (first_frames, times, *plan):
             op.name(node)
@@ -74,11 +76,11 @@ class Batching:
         rows, begin, steps = (body.wrap_size(body.Gather(column, unsqueeze(turn, 0))) for column in plan)
         frames = narrow(times, 0, begin, steps) + narrow(first_frames, 0, 0, rows)
         scanned = [take(x, modulo(frames, loop.frames) if self.spare_frames else frames) for x in stepper.scanned]
-        running = [take(x, narrow(blocks.order, 0, 0, rows)) for x in stepper.per_sequence]
-        block = Block(steps, rows, scanned, running, [narrow(x, 0, 0, rows) for x in states])
+        running = [take(x, narrow(segments.order, 0, 0, rows)) for x in stepper.per_sequence]
+        segment = Segment(steps, rows, scanned, running, [narrow(x, 0, 0, rows) for x in states])
         if self.finals and self.spare_frames:
-            block = replace(block, lengths=minimum(narrow(lengths, 0, 0, rows) - begin, steps))
-        after, values = stepper.run(body, block)
+            segment = replace(segment, lengths=minimum(narrow(lengths, 0, 0, rows) - begin, steps))
+        after, values = stepper.run(body, segment)
         for i in self.finals:  # The sequences that have ended keep their rows.
             after[i] = concat([after[i], narrow(states[i], 0, rows, batch - rows)], 0)
         pieces, grown = [_merged(x) for x in values], []
@@ -89,7 +91,7 @@ class Batching:
         empty = [op.SequenceConstruct(full((0, *x.shape[1:]), 0, x.dtype)) for x in pieces]
         names = op.node(
             "Loop",
-            [as_node(blocks.rows.shape[0]), None, *initials, *empty],
+            [as_node(segments.rows.shape[0]), None, *initials, *empty],
             outputs=len(initials) + len(pieces),
             body=body.finish([again, *after, *grown]),
         )
@@ -98,8 +100,8 @@ class Batching:
             op.wrap(op.ConcatFromSequence(name, axis=0), x.dtype, (symbol("cells"), *x.shape[1:]))
             for name, x in zip(names[len(initials) :], pieces, strict=True)
         ]
-        cells = blocks.cell_of_frame(loop.frames, reverse=loop.reverse)
-        return [*(take(x, blocks.row_of_sequence) for x in finals), *(take(x, cells) for x in joined)]
+        cells = segments.cell_of_frame(loop.frames, reverse=loop.reverse)
+        return [*(take(x, segments.row_of_sequence) for x in finals), *(take(x, cells) for x in joined)]
 
 
 def _merged(x: Node) -> Node:

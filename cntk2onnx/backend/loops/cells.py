@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cntk2onnx.backend.loops.affine import Affine, AffineReader, Polynomial, as_dense, polynomial, unwrapped, width
-from cntk2onnx.backend.loops.steppers import Block
+from cntk2onnx.backend.loops.steppers import Segment
 from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitter
 from cntk2onnx.core.loop import Loop
@@ -70,29 +70,29 @@ class CellStepper:
         self.per_sequence: list[Node] = []
         self.shared: list[Node] = []
 
-    def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
-        order, weights, dtype = self._equations.carries, self._weights, block.states[0].dtype
-        shape = (1, block.rows, self.size)
-        states = [None if is_full_of(block.states[i], 0) else reshape(block.states[i], shape) for i in order]
+    def run(self, op: Emitter, segment: Segment) -> tuple[list[Node], list[Node]]:
+        order, weights, dtype = self._equations.carries, self._weights, segment.states[0].dtype
+        shape = (1, segment.rows, self.size)
+        states = [None if is_full_of(segment.states[i], 0) else reshape(segment.states[i], shape) for i in order]
         every, *finals = op.node(
             self.op_type,
             [
-                block.scanned[0],
+                segment.scanned[0],
                 op.local(weights["W"]),
                 op.local(weights["R"]),
                 weights["B"],
-                block.lengths and op.cast(block.lengths, np.dtype(np.int32)),
+                segment.lengths and op.cast(segment.lengths, np.dtype(np.int32)),
                 *states,
                 *([weights["P"]] if "P" in weights else []),
             ],
             outputs=1 + len(order),
             hidden_size=self.size,
-            direction="reverse" if block.reverse else "forward",
+            direction="reverse" if segment.reverse else "forward",
             **self._equations.attributes,
         )
-        after = [reshape(op.wrap(finals[order.index(i)], dtype, shape), x.shape) for i, x in enumerate(block.states)]
-        hidden = op.wrap(every, dtype, (block.steps, *shape))
-        return after, [reshape(hidden, (block.steps, block.rows, *x.shape[1:])) for x in self._wanted]
+        after = [reshape(op.wrap(finals[order.index(i)], dtype, shape), x.shape) for i, x in enumerate(segment.states)]
+        hidden = op.wrap(every, dtype, (segment.steps, *shape))
+        return after, [reshape(hidden, (segment.steps, segment.rows, *x.shape[1:])) for x in self._wanted]
 
 
 @np.errstate(all="ignore")  # Weights may be infinite.

@@ -1,4 +1,4 @@
-"""Cuts a ragged batch into blocks of steps. The sequences are sorted by length, and a block runs the first few."""
+"""Cuts a ragged batch into segments of steps. The sequences are sorted by length, and a segment runs the first few."""
 
 from __future__ import annotations
 
@@ -13,35 +13,35 @@ from cntk2onnx.core.primitives.reduce import cumulative_sum
 from cntk2onnx.core.primitives.sequences import longest, owners, starts
 
 _MAX_SPARE = 32
-"""In the worst case, a block holds four times its square in padding."""
+"""In the worst case, a segment holds four times its square in padding."""
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Segments:
     lengths: Node
     order: Node
     """The sequence in each row."""
     rows: Node
-    """For each block, as are `begins` and `steps`."""
+    """For each segment, as are `begins` and `steps`."""
     begins: Node
     steps: Node
 
     @staticmethod
-    def of(op: Emitter, lengths: Node, spare_frames: int) -> Blocks:
-        """A block ends wherever a sequence does, unless going on takes only about `spare_frames` of padding."""
+    def of(op: Emitter, lengths: Node, spare_frames: int) -> Segments:
+        """A segment ends wherever a sequence does, unless going on takes only about `spare_frames` of padding."""
         order = top_indices(lengths, lengths.shape[0])
         ends = take(lengths, order)
         begins = _following(ends, full([1], 0, INT64))
         last_rows = flip(non_zero(op, ends - begins), 0)
         rows, begins, steps = last_rows + 1, take(begins, last_rows), take(ends - begins, last_rows)
         if spare_frames:
-            # Joined blocks pad a staircase, whose area is about half the square of the sum of the roots of its steps.
+            # Joined segments pad a staircase, whose area is about half the square of the sum of the roots of its steps.
             padding = (_preceding(rows, narrow(rows, 0, 0, 1)) - rows) * steps
             group = cast(cumulative_sum(sqrt(cast(padding, FLOAT32) / (2 * min(spare_frames, _MAX_SPARE)))), INT64)
             kept = non_zero(op, group - _preceding(group, full([1], -1, INT64)))
             rows, begins = take(rows, kept), take(begins, kept)
             steps = _following(begins, narrow(ends, 0, 0, 1)) - begins
-        return Blocks(lengths, order, rows, begins, steps)
+        return Segments(lengths, order, rows, begins, steps)
 
     @property
     def row_of_sequence(self) -> Node:

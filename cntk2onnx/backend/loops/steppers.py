@@ -1,4 +1,4 @@
-"""Ways to run a loop over a block of time steps."""
+"""Ways to run a loop over a segment of time steps."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from cntk2onnx.core.primitives.sequences import Spread
 
 
 @dataclass(frozen=True)
-class Block:
+class Segment:
     steps: Dim
     rows: Dim
     scanned: list[Node]
@@ -36,12 +36,12 @@ class Stepper(Protocol):
     shared: list[Node]
     """What it reads whole."""
     heeds_lengths: bool
-    """Whether each row of a block can stop at its own length."""
+    """Whether each row of a segment can stop at its own length."""
     frame_cost: int | None
     """Roughly, in multiply-adds. None if that is unknown, or if frames that do not belong could make a step fail."""
 
-    def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
-        """The states after the block, and the wanted values as [steps, rows, ...]."""
+    def run(self, op: Emitter, segment: Segment) -> tuple[list[Node], list[Node]]:
+        """The states after the segment, and the wanted values as [steps, rows, ...]."""
         ...
 
 
@@ -82,33 +82,33 @@ class ScanStepper:
         self.per_sequence = [x.inputs[0] for x in self._spreads]
         self.shared = [x for x in outside if not x.in_loop and x not in framed] + [x.inputs[0] for x in self._repeats]
 
-    def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
-        rows, step = as_node(block.rows), op.subgraph()
+    def run(self, op: Emitter, segment: Segment) -> tuple[list[Node], list[Node]]:
+        rows, step = as_node(segment.rows), op.subgraph()
         op.vector([rows])  # These are emitted here, so that no step computes them.
-        for x in block.per_sequence:
+        for x in segment.per_sequence:
             op.name(x)
         named: dict[Dim, str] = {rows: op.shared.fresh("rows")}
         bound = {
             x: step.tensor_argument(x.dtype, (rows, *x.shape[1:]), named) for x in (*self._loop.carries, *self.scanned)
         }
-        bound |= dict(zip(self._spreads, block.per_sequence, strict=True))
+        bound |= dict(zip(self._spreads, segment.per_sequence, strict=True))
         bound |= {x: broadcast(x.inputs[0], (rows, *x.shape[1:])) for x in self._repeats}
         bound |= {x: step.local(x) for x in self._weights}
         bound[as_node(self._loop.frames)] = rows
         copies = rebuild(self._body, bound)
         results = [copies.get(x, x) for x in self._results]
 
-        count = len(block.states)
-        sides = {"scan_input_directions": len(block.scanned), "scan_output_directions": len(results) - count}
-        directions: dict[str, Any] = {key: [1] * n for key, n in sides.items() if block.reverse and n}
+        count = len(segment.states)
+        sides = {"scan_input_directions": len(segment.scanned), "scan_output_directions": len(results) - count}
+        directions: dict[str, Any] = {key: [1] * n for key, n in sides.items() if segment.reverse and n}
         names = op.node(
             "Scan",
-            [*block.states, *block.scanned],
+            [*segment.states, *segment.scanned],
             outputs=len(results),
             body=step.finish(results),
-            num_scan_inputs=len(block.scanned),
+            num_scan_inputs=len(segment.scanned),
             **directions,
         )
-        shapes = [x.shape for x in block.states] + [(block.steps, *x.shape) for x in results[count:]]
+        shapes = [x.shape for x in segment.states] + [(segment.steps, *x.shape) for x in results[count:]]
         values = [op.wrap(name, x.dtype, shape) for name, x, shape in zip(names, results, shapes, strict=True)]
         return values[:count], values[count:]

@@ -8,15 +8,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cntk2onnx.backend.loops.steppers import Block, ScanStepper
+from cntk2onnx.backend.loops.steppers import ScanStepper, Segment
 from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitted, Emitter
 from cntk2onnx.core.node import (
-    Constant,
+    KnownValue,
     Node,
-    Parameter,
     Primitive,
     Type,
+    Weight,
     apply,
     as_node,
     constant,
@@ -55,15 +55,15 @@ class TableStepper:
         self.scanned = [words, *(x for x in scan.scanned if x not in tables)]
         self.per_sequence, self.shared = scan.per_sequence, [*scan.shared, *tables.values()]
 
-    def run(self, op: Emitter, block: Block) -> tuple[list[Node], list[Node]]:
-        given = dict(zip(self.scanned, block.scanned, strict=True))
-        given |= {x: take(table, block.scanned[0]) for x, table in self._tables.items()}
-        return self._scan.run(op, replace(block, scanned=[given[x] for x in self._scan.scanned]))
+    def run(self, op: Emitter, segment: Segment) -> tuple[list[Node], list[Node]]:
+        given = dict(zip(self.scanned, segment.scanned, strict=True))
+        given |= {x: take(table, segment.scanned[0]) for x, table in self._tables.items()}
+        return self._scan.run(op, replace(segment, scanned=[given[x] for x in self._scan.scanned]))
 
 
 def tabulate(scan: ScanStepper, costs: Costs) -> TableStepper | None:
     """Makes tables of what the Scan reads that depends on nothing but one input's token and stored weights."""
-    reader = _Reader()
+    reader = _TableReader()
     tables = {x: table for x in scan.scanned if (table := reader.read(x, _DEPTH)) and table is not x}
     saved = sum(known_size(node.inputs[1].shape) for node in topological(tables.values()) if node.primitive == matmul)
     if reader.tokens is None or saved < costs.table_saving:
@@ -82,14 +82,14 @@ class _Unfolded(Primitive):
         return x
 
 
-class _Reader:
+class _TableReader:
     def __init__(self) -> None:
         self.tokens: tuple[Node, Node] | None = None
         self._known: dict[Node, Node | None] = {}
 
     def read(self, x: Node, depth: int) -> Node | None:
         """`x` for every word, or `x` itself if it is the same for all."""
-        if isinstance(x.primitive, Constant | Parameter):
+        if isinstance(x.primitive, KnownValue | Weight):
             return x
         if x not in self._known:
             sized = depth and all(isinstance(n, int) for n in x.shape[1:])

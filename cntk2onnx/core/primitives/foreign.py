@@ -31,12 +31,12 @@ class Foreign(Primitive):
 
 
 @dataclass(frozen=True)
-class Result(Pick):
+class ForeignResult(Pick):
     """One result of a `Foreign`. Differentiation collects the gradients of all before it goes through the call."""
 
 
 def result(call: Node, index: int, dtype: DType, shape: Sequence[Dim]) -> Node:
-    return Result(index, dtype)(call, *as_nodes(shape))
+    return ForeignResult(index, dtype)(call, *as_nodes(shape))
 
 
 def no_gradient(*_: object) -> Iterable[tuple[Node, Node]]:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Stream:
+class RandomStream:
     rng: Node
     """The seed and the offset."""
     key: int
@@ -36,9 +36,9 @@ class Stream:
     def inputs(self) -> tuple[Node, Node]:
         return self.rng, as_node(self.key)
 
-    def rewound(self) -> Stream:
+    def rewound(self) -> RandomStream:
         """The stream at offset 0, whose draws are the same on every call."""
-        return Stream(self.rng * constant([1, 0], INT64), self.key)
+        return RandomStream(self.rng * constant([1, 0], INT64), self.key)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Draw(Primitive):
         return op.custom("sampling", self.op_type, rng, key, op.vector(dims), *parameters)
 
 
-def draw(stream: Stream, op_type: str, parameters: Sequence[float], shape: Sequence[Dim], dtype: DType) -> Node:
+def draw(stream: RandomStream, op_type: str, parameters: Sequence[float], shape: Sequence[Dim], dtype: DType) -> Node:
     """`op_type` names a distribution of the sampling domain."""
     return Draw(op_type, tuple(parameters), dtype)(*stream.inputs, *as_nodes(shape))
 
@@ -73,7 +73,7 @@ class Sample(Primitive):
         return op.custom("sampling", "SampleDistinct" if self.distinct else "Sample", *inputs)
 
 
-def sample(stream: Stream, weights: Node, count: int, *, distinct: bool) -> Node:
+def sample(stream: RandomStream, weights: Node, count: int, *, distinct: bool) -> Node:
     """The indices of `count` classes, drawn by weight."""
     return Sample(distinct)(*stream.inputs, weights, as_node(count))
 
@@ -100,6 +100,6 @@ def frequency(weights: Node, count: int) -> Node:
     return Frequency("Frequency")(weights, as_node(count))
 
 
-def frequency_distinct(stream: Stream, weights: Node, count: int) -> Node:
+def frequency_distinct(stream: RandomStream, weights: Node, count: int) -> Node:
     """CNTK's estimate of the chance that each class is in a sample without duplicates."""
     return Frequency("FrequencyDistinct")(*stream.inputs, weights, as_node(count))

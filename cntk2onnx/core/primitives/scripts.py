@@ -11,7 +11,7 @@ from onnx import helper
 
 from cntk2onnx.core.emit import Emitted, Emitter, tensor_type
 from cntk2onnx.core.node import Dim, DType, Node, as_nodes
-from cntk2onnx.core.primitives.foreign import Backward, Foreign, Result
+from cntk2onnx.core.primitives.foreign import Backward, Foreign, ForeignResult
 from cntk2onnx.core.subgraphs import graphs_in
 from cntk2onnx.core.target import FUNCTION_OPSET
 from cntk2onnx.errors import Error, GraphError
@@ -116,7 +116,7 @@ class _ScriptCall(Foreign):
 
 
 @dataclass(frozen=True)
-class _CheckedResult(Result):
+class _CheckedResult(ForeignResult):
     def emit(self, op: Emitter, y: Node, call: Node, *dims: Node) -> Emitted:
         message = "the ONNX equivalent of a user function returned another shape than it should"
         return op.Reshape(op.results(call)[self.index], op.vector(y.shape), allowzero=1, name=message)

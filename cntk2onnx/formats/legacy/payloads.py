@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cntk2onnx.formats.legacy.stream import MAX_RANK, Stream
+from cntk2onnx.formats.legacy.stream import MAX_RANK, ByteReader
 from cntk2onnx.graph.model import Tag
 
 Settings = dict[str, Any]
@@ -26,7 +26,7 @@ PRECISIONS: dict[str, np.dtype[Any]] = {
 
 
 @dataclass(slots=True)
-class Node:
+class NodeRecord:
     """A node as the file has it."""
 
     type: str
@@ -69,7 +69,7 @@ _WITHOUT_PAYLOAD = """
     Tanh ToBatchAxisNode ToSequenceLike TopK UnpackBatchAxis UserDefinedV2Function
 """
 
-Reader = Callable[[Stream, Node], Settings]
+Reader = Callable[[ByteReader, NodeRecord], Settings]
 READERS: dict[str, Reader] = dict.fromkeys(_WITHOUT_PAYLOAD.split(), lambda stream, node: {})
 
 
@@ -81,18 +81,18 @@ def _reads(*types: str) -> Callable[[Reader], Reader]:
     return register
 
 
-def _fields(stream: Stream, **codes: str) -> Settings:
+def _fields(stream: ByteReader, **codes: str) -> Settings:
     return {key: stream.number(code) for key, code in codes.items()}
 
 
-def _ends(stream: Stream, after: int = 0) -> bool:
+def _ends(stream: ByteReader, after: int = 0) -> bool:
     """Whether the payload is over in `after` bytes. Some payloads changed without a new model version."""
     word = stream.peek_text(after)
     return word == "ENodeList" or word in PRECISIONS or ALIASES.get(word, word) in READERS
 
 
 @_reads("LearnableParameter")
-def _parameter(stream: Stream, node: Node) -> Settings:
+def _parameter(stream: ByteReader, node: NodeRecord) -> Settings:
     if node.version >= 3:
         learns, shape = bool(stream.number("f")), stream.shape()
     else:
@@ -105,7 +105,7 @@ def _parameter(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("InputValue", "SparseInputValue")
-def _input(stream: Stream, node: Node) -> Settings:
+def _input(stream: ByteReader, node: NodeRecord) -> Settings:
     rows, _columns = stream.unpack("QQ")
     if node.type == "SparseInputValue" and node.version == 1 and _ends(stream, 32):
         _allocated = stream.number("Q")
@@ -118,17 +118,17 @@ def _input(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("EnvironmentInput")
-def _environment_input(stream: Stream, node: Node) -> Settings:
+def _environment_input(stream: ByteReader, node: NodeRecord) -> Settings:
     return {"property": stream.text()}
 
 
 @_reads("Mean", "InvStdDev")
-def _statistic(stream: Stream, node: Node) -> Settings:
+def _statistic(stream: ByteReader, node: NodeRecord) -> Settings:
     return {"computed": stream.number("?"), "value": stream.matrix(node.dtype)}
 
 
 @_reads("Times", "TransposeTimes", "QuantizedTimes")
-def _times(stream: Stream, node: Node) -> Settings:
+def _times(stream: ByteReader, node: NodeRecord) -> Settings:
     settings = {
         "outputRank": stream.count(most=MAX_RANK) if node.version >= 3 else 1,
         "inferInputRankToMap": stream.number("i") if node.version >= 12 else -1,
@@ -139,7 +139,7 @@ def _times(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("PastValue", "FutureValue")
-def _delay(stream: Stream, node: Node) -> Settings:
+def _delay(stream: ByteReader, node: NodeRecord) -> Settings:
     return {
         "offset": stream.number("i"),
         "shape": stream.shape() if node.version >= 4 else stream.unpack("QQ")[:1],
@@ -148,29 +148,29 @@ def _delay(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("TimeReverse")
-def _time_reverse(stream: Stream, node: Node) -> Settings:
+def _time_reverse(stream: ByteReader, node: NodeRecord) -> Settings:
     if not _ends(stream):
         _last_minibatch = _statistic(stream, node)
     return {}
 
 
 @_reads("LSTM")
-def _lstm(stream: Stream, node: Node) -> Settings:
+def _lstm(stream: ByteReader, node: NodeRecord) -> Settings:
     return _fields(stream, inputSize="Q", hiddenSize="Q", initial=node.dtype.char)
 
 
 @_reads("EyeLikeOp")
-def _eye_like(stream: Stream, node: Node) -> Settings:
+def _eye_like(stream: ByteReader, node: NodeRecord) -> Settings:
     return _fields(stream, OutputSparse="?")
 
 
 @_reads("Shift")
-def _shift(stream: Stream, node: Node) -> Settings:
+def _shift(stream: ByteReader, node: NodeRecord) -> Settings:
     return _fields(stream, offset="i", boundaryMode="i", axis="i")
 
 
 @_reads("OptimizedRNNStack")
-def _rnn_stack(stream: Stream, node: Node) -> Settings:
+def _rnn_stack(stream: ByteReader, node: NodeRecord) -> Settings:
     settings = {"bidirectional": bool(stream.number("Q")), **_fields(stream, numLayers="Q", hiddenSize="Q")}
     cell = stream.text()
     old_cells = {"LSTM": "lstm", "GRU": "gru", "RNN_RELU": "rnnReLU", "RNN_TANH": "rnnTanh"}
@@ -179,7 +179,7 @@ def _rnn_stack(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("TransposeDimensions")
-def _transpose(stream: Stream, node: Node) -> Settings:
+def _transpose(stream: ByteReader, node: NodeRecord) -> Settings:
     axes = stream.unpack("ii") if node.version >= 3 else (1, 2)
     if axes == (0, 0) and node.version >= 25:
         return {"permutation": stream.numbers("Q", MAX_RANK)}
@@ -187,7 +187,7 @@ def _transpose(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("Reshape")
-def _reshape(stream: Stream, node: Node) -> Settings:
+def _reshape(stream: ByteReader, node: NodeRecord) -> Settings:
     if node.version < 3:  # For most of version 2, this was the name of LegacyReshape.
         start = stream.position
         rows, high_half = stream.unpack("II")
@@ -201,17 +201,17 @@ def _reshape(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("LegacyReshape")
-def _legacy_reshape(stream: Stream, node: Node) -> Settings:
+def _legacy_reshape(stream: ByteReader, node: NodeRecord) -> Settings:
     return {"rows": stream.number("Q"), "image": stream.shape(maybe_image=node.version < 3)}
 
 
 @_reads("RowStack")
-def _stacking_axis(stream: Stream, node: Node) -> Settings:
+def _stacking_axis(stream: ByteReader, node: NodeRecord) -> Settings:
     return {"axis": 1 if node.version < 3 or (node.version == 3 and _ends(stream)) else stream.number("i")}
 
 
 @_reads("Slice")
-def _slice(stream: Stream, node: Node) -> Settings:
+def _slice(stream: ByteReader, node: NodeRecord) -> Settings:
     ranges = []
     for _ in range(stream.count("i", MAX_RANK) if node.version >= 22 else 1):
         begin, length = stream.unpack("qq")
@@ -222,28 +222,28 @@ def _slice(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("RowRepeat")
-def _row_repeat(stream: Stream, node: Node) -> Settings:
+def _row_repeat(stream: ByteReader, node: NodeRecord) -> Settings:
     return _fields(stream, repeats="Q")
 
 
 @_reads("Crop")
-def _crop(stream: Stream, node: Node) -> Settings:
+def _crop(stream: ByteReader, node: NodeRecord) -> Settings:
     return {"offset": stream.unpack("dd")}
 
 
 @_reads("ReduceElements")
-def _reduce(stream: Stream, node: Node) -> Settings:
+def _reduce(stream: ByteReader, node: NodeRecord) -> Settings:
     axes = stream.unpack(f"{stream.count('i', MAX_RANK + 2) if node.version >= 27 else 1}i")
     return {"axes": axes, "operation": stream.text(), "keep": stream.number("?") if node.version >= 24 else None}
 
 
 @_reads("Where", "ToSequence")
-def _new_axis(stream: Stream, node: Node) -> Settings:
+def _new_axis(stream: ByteReader, node: NodeRecord) -> Settings:
     return {"axis": stream.text() if node.version >= 11 else "WhereNodeAxis"}
 
 
 @_reads("UnpackSequence")
-def _unpack_sequence(stream: Stream, node: Node) -> Settings:
+def _unpack_sequence(stream: ByteReader, node: NodeRecord) -> Settings:
     return _fields(stream, sequenceUnpackPaddingValue=node.dtype.char, sequenceUnpackSuppressMaskOutput="?")
 
 
@@ -271,7 +271,7 @@ def _plain_window(kernel: tuple[int, ...], strides: tuple[int, ...], layout: int
 
 
 @_reads("Pooling", "MaxUnpooling")
-def _window(stream: Stream, node: Node) -> Settings:
+def _window(stream: ByteReader, node: NodeRecord) -> Settings:
     kernel, maps, strides = stream.shape(), stream.shape(), stream.shape()
     sharing, padding = stream.numbers("?", MAX_RANK)[::-1], stream.numbers("?", MAX_RANK)[::-1]
     lower, upper = stream.shape(), stream.shape()
@@ -291,7 +291,7 @@ def _window(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("Convolution", "ConvolutionSequenceShape")
-def _convolution(stream: Stream, node: Node) -> Settings:
+def _convolution(stream: ByteReader, node: NodeRecord) -> Settings:
     if node.version < 5:
         width, height, across, down, maps, layout, padded, _workspace = stream.unpack("QQQQII?Q")
         return _plain_window((1, height, width), (1, down, across), layout, padded) | {"maps": (maps,), "image": True}
@@ -302,21 +302,21 @@ def _convolution(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("MaxPooling", "AveragePooling")
-def _image_pooling(stream: Stream, node: Node) -> Settings:
+def _image_pooling(stream: ByteReader, node: NodeRecord) -> Settings:
     width, layout, height, across, down = stream.unpack("IIQQQ")
     pooling_type = int(node.type == "AveragePooling")
     return _plain_window((1, height, width), (1, down, across), layout) | {"poolingType": pooling_type}
 
 
 @_reads("ROIPooling")
-def _roi_pooling(stream: Stream, node: Node) -> Settings:
+def _roi_pooling(stream: ByteReader, node: NodeRecord) -> Settings:
     shape = stream.shape()
     pool_kind, scale = stream.unpack("id") if node.version >= 26 else (1, 1 / 16)
     return {"roiOutputShape": shape, "poolingType": pool_kind - 1, "spatialScale": scale}
 
 
 @_reads("BatchNormalization")
-def _batch_normalization(stream: Stream, node: Node) -> Settings:
+def _batch_normalization(stream: ByteReader, node: NodeRecord) -> Settings:
     time_constant, blend, epsilon, own_engine = 0.0, 0.0, 0.0, True
     if node.version >= 6:
         spatial, time_constant, blend, _layout = stream.unpack("?ddi")
@@ -340,7 +340,7 @@ def _batch_normalization(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("Dropout")
-def _random_state(stream: Stream, node: Node) -> Settings:
+def _random_state(stream: ByteReader, node: NodeRecord) -> Settings:
     if node.version < 16:
         return {"rngSeed": 0, "rngOffset": 0}
     # Version 16 wrote the seed as a C long, which has four bytes on Windows and eight on Linux.
@@ -349,28 +349,28 @@ def _random_state(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("RandomSample", "RandomSampleInclusionFrequency")
-def _random_sample(stream: Stream, node: Node) -> Settings:
+def _random_sample(stream: ByteReader, node: NodeRecord) -> Settings:
     return _fields(stream, allowDuplicates="?", numSamples="Q") | _random_state(stream, node)
 
 
 @_reads("EditDistanceError")
-def _edit_distance(stream: Stream, node: Node) -> Settings:
+def _edit_distance(stream: ByteReader, node: NodeRecord) -> Settings:
     settings = _fields(stream, SubstitutionPenalty="f", DeletionPenalty="f", InsertionPenalty="f", SquashInputs="?")
     return settings | {"TokensToIgnore": stream.numbers("Q")}
 
 
 @_reads("ForwardBackward")
-def _forward_backward(stream: Stream, node: Node) -> Settings:
+def _forward_backward(stream: ByteReader, node: NodeRecord) -> Settings:
     return _fields(stream, DelayConstraint="i", BlankTokenId="Q")
 
 
 @_reads("NCEBasedCrossEntropyWithSoftmax")
-def _noise_contrastive(stream: Stream, node: Node) -> Settings:
+def _noise_contrastive(stream: ByteReader, node: NodeRecord) -> Settings:
     return {} if _ends(stream) else _fields(stream, evaluationMode="i")
 
 
 @_reads("LatticeSequenceWithSoftmax")
-def _lattice(stream: Stream, node: Node) -> Settings:
+def _lattice(stream: ByteReader, node: NodeRecord) -> Settings:
     for _path in range(4):
         stream.text()
     if not _ends(stream, 50):
@@ -380,7 +380,7 @@ def _lattice(stream: Stream, node: Node) -> Settings:
 
 
 @_reads("Trace")
-def _trace(stream: Stream, node: Node) -> Settings:
+def _trace(stream: ByteReader, node: NodeRecord) -> Settings:
     """What to print, and how."""
     stream.text()
     stream.unpack("QQ??")

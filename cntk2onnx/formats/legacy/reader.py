@@ -6,9 +6,9 @@ import numpy as np
 
 from cntk2onnx.errors import FormatError
 from cntk2onnx.formats.legacy.mapping import build_graph
-from cntk2onnx.formats.legacy.payloads import ALIASES, PRECISIONS, READERS, Node
-from cntk2onnx.formats.legacy.stream import Stream
-from cntk2onnx.graph.model import Function, Tag
+from cntk2onnx.formats.legacy.payloads import ALIASES, PRECISIONS, READERS, NodeRecord
+from cntk2onnx.formats.legacy.stream import ByteReader
+from cntk2onnx.graph.model import GraphFunction, Tag
 
 NEWEST_VERSION = 31
 """What CNTK 2.7, the last release, writes."""
@@ -25,9 +25,9 @@ _ROOT_LISTS = {
 }
 
 
-def read(content: bytes | memoryview) -> Function:
+def read(content: bytes | memoryview) -> GraphFunction:
     """The graph of a legacy file, in v2 ops. Each node's variable has the node's name as its uid."""
-    stream = Stream(content)
+    stream = ByteReader(content)
     stream.expect("BCN")
     nodes = _read_nodes(stream, _read_version(stream))
     _read_inputs(stream, nodes)
@@ -37,7 +37,7 @@ def read(content: bytes | memoryview) -> Function:
     return build_graph(nodes)
 
 
-def _read_version(stream: Stream) -> int:
+def _read_version(stream: ByteReader) -> int:
     if not stream.accept("BVersion"):
         return 1
     version: int = stream.number("Q")
@@ -47,18 +47,18 @@ def _read_version(stream: Stream) -> int:
     return version
 
 
-def _read_nodes(stream: Stream, version: int) -> dict[str, Node]:
+def _read_nodes(stream: ByteReader, version: int) -> dict[str, NodeRecord]:
     count = stream.count()
     stream.expect("BNodeList")
     file_dtype = stream.first_matrix_dtype() if version < 7 else None
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, NodeRecord] = {}
     stream.place = "the first node"
     for _ in range(count):
         dtype = PRECISIONS.get(stream.text()) if file_dtype is None else file_dtype
         if dtype is None:
             raise stream.error("the precision is not float, double or half")
         node_type, name = stream.text(), stream.text()
-        node = Node(ALIASES.get(node_type, node_type), name, dtype, version)
+        node = NodeRecord(ALIASES.get(node_type, node_type), name, dtype, version)
         stream.place = f"node {name[:200]!r}"
         if node.type not in READERS:
             raise stream.error(f"{node_type[:200]!r} is no node type of CNTK")
@@ -70,14 +70,14 @@ def _read_nodes(stream: Stream, version: int) -> dict[str, Node]:
     return nodes
 
 
-def _read_reference(stream: Stream, nodes: dict[str, Node]) -> Node:
+def _read_reference(stream: ByteReader, nodes: dict[str, NodeRecord]) -> NodeRecord:
     name = stream.text()
     if name not in nodes:
         raise stream.error(f"there is no node {name[:200]!r}")
     return nodes[name]
 
 
-def _read_inputs(stream: Stream, nodes: dict[str, Node]) -> None:
+def _read_inputs(stream: ByteReader, nodes: dict[str, NodeRecord]) -> None:
     stream.place = "the list of connections"
     stream.expect("BRelation")
     listed: set[str] = set()
@@ -90,7 +90,7 @@ def _read_inputs(stream: Stream, nodes: dict[str, Node]) -> None:
     stream.expect("ERelation")
 
 
-def _read_tags(stream: Stream, nodes: dict[str, Node]) -> None:
+def _read_tags(stream: ByteReader, nodes: dict[str, NodeRecord]) -> None:
     stream.place = "the lists of roots"
     stream.expect("BRootNodes")
     for section, tag in _ROOT_LISTS.items():
@@ -103,7 +103,7 @@ def _read_tags(stream: Stream, nodes: dict[str, Node]) -> None:
     stream.expect("ERootNodes")
 
 
-def _restore_variances(nodes: dict[str, Node]) -> None:
+def _restore_variances(nodes: dict[str, NodeRecord]) -> None:
     """Before version 13, batch normalization kept the inverse deviation as its fifth input."""
     epsilons = {
         name: node.settings["epsilon"]

@@ -23,7 +23,7 @@ def _encode(marker: str) -> bytes:
     return (marker + "\0").encode("utf-16-le")
 
 
-class Stream:
+class ByteReader:
     """A cursor over a file. Nothing is allocated before the file is known to hold it."""
 
     def __init__(self, content: bytes | memoryview) -> None:

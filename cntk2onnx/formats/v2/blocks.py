@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cntk2onnx.errors import FormatError
 from cntk2onnx.graph.edit import same_level
-from cntk2onnx.graph.model import Function
+from cntk2onnx.graph.model import GraphFunction
 
 MAX_BLOCK_DEPTH = 1000
 # Blocks may share functions, so a few stored ones could unfold into exponentially many.
@@ -12,11 +12,11 @@ _MAX_GROWTH = 10
 _ALWAYS_ALLOWED_FUNCTIONS = 100_000
 
 
-def check_nesting(root: Function, stored_count: int) -> None:
+def check_nesting(root: GraphFunction, stored_count: int) -> None:
     limit = max(_MAX_GROWTH * stored_count, _ALWAYS_ALLOWED_FUNCTIONS)
     unfolded_count = 0
-    enclosing: list[Function] = []
-    pending: list[tuple[Function, Function | None, int]] = [(root, None, 0)]
+    enclosing: list[GraphFunction] = []
+    pending: list[tuple[GraphFunction, GraphFunction | None, int]] = [(root, None, 0)]
     while pending:
         inner_root, owner, depth = pending.pop()
         if owner is not None:

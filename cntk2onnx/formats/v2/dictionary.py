@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from cntk2onnx.errors import FormatError
 from cntk2onnx.formats.v2 import dictionary_schema as schema
 from cntk2onnx.formats.v2.dictionary_schema import Single, Size, ValueType
-from cntk2onnx.graph.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**48
@@ -172,15 +172,15 @@ def _shape(message: Any) -> tuple[int, ...]:
     return shape
 
 
-def _axis(message: Any) -> Axis:
+def _axis(message: Any) -> GraphAxis:
     index = message.index
     if index in schema.SPECIAL_AXES:
-        return Axis(schema.SPECIAL_AXES[index])
+        return GraphAxis(schema.SPECIAL_AXES[index])
     if index != schema.DYNAMIC_AXIS_INDEX:
         if abs(index) > MAX_RANK:
             raise _Fault(f"there is no axis {-index - 1}")
-        return Axis.static(-index - 1)
+        return GraphAxis.static(-index - 1)
     if not message.is_ordered:
         return BATCH_AXIS
     name = _text(message.name)
-    return Axis(AxisKind.OPERAND_SEQUENCE) if name == schema.OPERAND_SEQUENCE_NAME else Axis.sequence(name)
+    return GraphAxis(AxisKind.OPERAND_SEQUENCE) if name == schema.OPERAND_SEQUENCE_NAME else GraphAxis.sequence(name)

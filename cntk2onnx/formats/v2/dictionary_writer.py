@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from cntk2onnx.errors import UnsupportedError
 from cntk2onnx.formats.v2 import dictionary_schema as schema
 from cntk2onnx.formats.v2.dictionary_schema import Single, Size, ValueType
-from cntk2onnx.graph.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 
 _VERSION = 2
 _MAX_DEPTH = 30  # Each level is up to three messages, and protobuf readers stop at 100.
@@ -96,7 +96,7 @@ class _Encoder:
             case dict():
                 message.type = ValueType.DICTIONARY
                 self.dictionary(value, message.dictionary, depth)
-            case Axis():
+            case GraphAxis():
                 message.type = ValueType.AXIS
                 _axis(value, message.axis)
             case np.ndarray():
@@ -110,7 +110,7 @@ class _Encoder:
                 raise UnsupportedError(f"a CNTK file cannot hold the {type(value).__name__} {value!r}")
 
 
-def _axis(axis: Axis, message: Any) -> None:
+def _axis(axis: GraphAxis, message: Any) -> None:
     if axis.kind is AxisKind.STATIC:
         message.index = -axis.index - 1
     elif axis.kind in _SPECIAL_AXIS_INDICES:

@@ -11,8 +11,8 @@ from cntk2onnx.errors import FormatError
 from cntk2onnx.formats.v2 import schema as schema
 from cntk2onnx.formats.v2.blocks import check_nesting
 from cntk2onnx.formats.v2.dictionary_schema import DTYPES, Single, Size
-from cntk2onnx.graph.axis import Axis, AxisKind
-from cntk2onnx.graph.model import Block, Function, Kind, Variable
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
+from cntk2onnx.graph.model import Block, GraphFunction, GraphVariable, Kind
 
 _T = TypeVar("_T")
 
@@ -27,7 +27,7 @@ _TYPE_NAMES: dict[type, str] = {
     float: "a double",
     str: "a string",
     tuple: "a shape",
-    Axis: "an axis",
+    GraphAxis: "an axis",
     list: "a vector",
     dict: "a dictionary",
     np.ndarray: "a tensor",
@@ -82,7 +82,7 @@ class _Record:
         )
 
 
-def build_graph(dictionary: dict[str, Any]) -> Function:
+def build_graph(dictionary: dict[str, Any]) -> GraphFunction:
     """Returns the root function."""
     if "Learners" in dictionary:
         raise FormatError(
@@ -101,7 +101,7 @@ def build_graph(dictionary: dict[str, Any]) -> Function:
     return root
 
 
-def _root(composite: _Record, functions: dict[str, Function]) -> Function:
+def _root(composite: _Record, functions: dict[str, GraphFunction]) -> GraphFunction:
     uid = composite.get("root", str)
     if uid not in functions:
         raise composite.fault(f"its root {uid!r} is not in the file")
@@ -114,14 +114,14 @@ def _dtype(record: _Record, number: int) -> np.dtype[Any] | None:
     return DTYPES.get(number)
 
 
-def _leaf(record: _Record) -> Variable:
+def _leaf(record: _Record) -> GraphVariable:
     kind_number = record.get("kind", Size)
     if kind_number not in schema.LEAF_KINDS:
         raise record.fault(f"{kind_number} is not a kind of stored variable")
     shape = record.get("shape", tuple)
     if shape != schema.UNKNOWN_SHAPE and schema.UNKNOWN_SHAPE[0] in shape:
         raise record.fault(f"the shape {shape} is impossible")
-    variable = Variable(
+    variable = GraphVariable(
         schema.LEAF_KINDS[kind_number],
         record.get("uid", str),
         record.get("name", str, ""),
@@ -140,8 +140,8 @@ def _leaf(record: _Record) -> Variable:
     return variable
 
 
-def _dynamic_axes(record: _Record) -> tuple[Axis, ...] | None:
-    axes = tuple(reversed(record.get_list("dynamic_axis", Axis)))
+def _dynamic_axes(record: _Record) -> tuple[GraphAxis, ...] | None:
+    axes = tuple(reversed(record.get_list("dynamic_axis", GraphAxis)))
     kinds = tuple(axis.kind for axis in axes)
     if kinds == (AxisKind.UNKNOWN,):
         return None
@@ -151,11 +151,11 @@ def _dynamic_axes(record: _Record) -> tuple[Axis, ...] | None:
     return axes
 
 
-def _function(record: _Record, old_states: _Record) -> Function:
+def _function(record: _Record, old_states: _Record) -> GraphFunction:
     """A function with neither inputs nor outputs yet."""
     uid, name = record.get("uid", str), record.get("name", str, "")
     if record.get("type", str) == "UserDefinedFunction":
-        return Function("UserFunction", uid, name, attributes=_user_attributes(record))
+        return GraphFunction("UserFunction", uid, name, attributes=_user_attributes(record))
     number = record.get("op", Size)
     op = schema.OP_NAMES[number] if number < len(schema.OP_NAMES) else f"Op{number}"
     stored = _Record(record.get("attributes", dict), record.place)
@@ -165,7 +165,7 @@ def _function(record: _Record, old_states: _Record) -> Function:
         state = old_states.child(uid)
         for key, old_key in (("rngSeed", "rng_seed"), ("rngOffset", "rng_offset")):
             attributes[key] = int(state.get(old_key, Size, Size(attributes.get(key, 0))))
-    return Function(op, uid, name, attributes=attributes)
+    return GraphFunction(op, uid, name, attributes=attributes)
 
 
 def _attribute(stored: _Record, op: str, key: str) -> Any:
@@ -213,7 +213,7 @@ class _Linker:
     """Gives the functions their outputs, and then turns the uids that they refer to into variables."""
 
     def __init__(
-        self, records: dict[str, _Record], functions: dict[str, Function], leaves: dict[str, Variable]
+        self, records: dict[str, _Record], functions: dict[str, GraphFunction], leaves: dict[str, GraphVariable]
     ) -> None:
         self._records = records
         self._functions = functions
@@ -245,7 +245,7 @@ class _Linker:
                     counts[match[1]] = max(counts.get(match[1], 1), int(match[2]) + 1)
         return counts
 
-    def _output_count(self, function: Function, used_count: int) -> int:
+    def _output_count(self, function: GraphFunction, used_count: int) -> int:
         record = self._records[function.uid]
         match function.op:
             case "Block":
@@ -267,22 +267,22 @@ class _Linker:
                 # Only its code knows how many outputs a foreign function has, so it gets those that the graph uses.
                 return 1 if op in schema.OP_NUMBERS else used_count
 
-    def _new_output(self, function: Function, index: int) -> Variable:
+    def _new_output(self, function: GraphFunction, index: int) -> GraphVariable:
         uid = schema.output_uid(function.uid, index)
         # An output that is used before it is defined is also stored as a placeholder, which it now replaces.
         if uid in self._variables and self._variables[uid].kind is not Kind.PLACEHOLDER:
             raise self._records[function.uid].fault(f"a stored variable has the uid of its output, {uid!r}")
         suffix = schema.SECOND_OUTPUT_SUFFIXES.get(function.op, "") if index and function.name else ""
-        self._variables[uid] = Variable(Kind.OUTPUT, uid, function.name + suffix, owner=function)
+        self._variables[uid] = GraphVariable(Kind.OUTPUT, uid, function.name + suffix, owner=function)
         return self._variables[uid]
 
-    def _look_up(self, record: _Record, uids: list[str]) -> list[Variable]:
+    def _look_up(self, record: _Record, uids: list[str]) -> list[GraphVariable]:
         try:
             return [self._variables[uid] for uid in uids]
         except KeyError as missing:
             raise record.fault(f"it refers to {missing}, which is not in the file") from None
 
-    def _block(self, function: Function) -> Block:
+    def _block(self, function: GraphFunction) -> Block:
         record = self._records[function.uid]
         placeholders = self._look_up(record, record.get_list(schema.BLOCK_PLACEHOLDERS_KEY, str))
         if len(placeholders) != len(function.inputs):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cntk2onnx.formats.v2.dictionary_schema import Single, Size
-from cntk2onnx.graph.axis import Axis
+from cntk2onnx.graph.axis import GraphAxis
 from cntk2onnx.graph.model import Kind
 
 OP_NAMES = (
@@ -69,7 +69,7 @@ _ATTRIBUTES_BY_TYPE: dict[type, tuple[str, ...]] = {
         "dilation", "kernelShape", "lowerPad", "newShape", "outputShape", "poolingWindowShape", "roiOutputShape",
         "strides", "unpoolingWindowShape", "upperPad",
     ),
-    Axis: (
+    GraphAxis: (
         "axis", "axis1", "axis2", "axisVec", "beginAxis", "endAxis", "newDynamicAxes", "onehotAxis",
     ),
 }  # fmt: skip

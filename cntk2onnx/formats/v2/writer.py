@@ -12,9 +12,9 @@ from cntk2onnx.errors import GraphError, UnsupportedError
 from cntk2onnx.formats.v2 import schema as schema
 from cntk2onnx.formats.v2.dictionary_schema import Size
 from cntk2onnx.formats.v2.dictionary_writer import data_type_number, write_dictionary
-from cntk2onnx.graph.axis import Axis, AxisKind
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.graph.edit import same_level
-from cntk2onnx.graph.model import Block, Function, Kind, Variable
+from cntk2onnx.graph.model import Block, GraphFunction, GraphVariable, Kind
 from cntk2onnx.lowering.ops.user import state_of
 from cntk2onnx_runtime.files import atomic_write
 
@@ -35,7 +35,7 @@ _REQUIRED_ATTRIBUTES: dict[str, dict[str, Any]] = {
 _KIND_NUMBERS = {kind: Size(number) for number, kind in schema.LEAF_KINDS.items()}
 
 
-def write_model(root: Function, path: str | os.PathLike[str]) -> None:
+def write_model(root: GraphFunction, path: str | os.PathLike[str]) -> None:
     """Writes the graph under `root`. On failure `path` is left as it was.
 
     Infer the types of outputs first if there are loops. A file stores the type of the variable that closes a loop,
@@ -51,14 +51,14 @@ def write_model(root: Function, path: str | os.PathLike[str]) -> None:
         write_dictionary(dictionary, file)
 
 
-def _is_foreign(function: Function) -> bool:
+def _is_foreign(function: GraphFunction) -> bool:
     return function.op not in schema.OP_NUMBERS and function.op != "UserFunction"
 
 
-def _in_loading_order(root: Function) -> list[Function]:
+def _in_loading_order(root: GraphFunction) -> list[GraphFunction]:
     """Each function comes after those that it uses and those inside it, except where it closes a loop."""
 
-    def needs(function: Function) -> Iterator[Function]:
+    def needs(function: GraphFunction) -> Iterator[GraphFunction]:
         yield from (variable.owner for variable in function.inputs if variable.owner is not None)
         if function.block is not None:
             yield function.block.root
@@ -77,23 +77,23 @@ def _in_loading_order(root: Function) -> list[Function]:
 class _Describer:
     """Turns functions and variables into the dictionaries of a file."""
 
-    def __init__(self, functions: list[Function]) -> None:
+    def __init__(self, functions: list[GraphFunction]) -> None:
         self._functions = functions
-        self._uids: dict[Function | Variable, str] = {}
+        self._uids: dict[GraphFunction | GraphVariable, str] = {}
         self._taken_uids: set[str] = set()
         self._repeat_count = 0
         for function in functions:
             self._name(function, [] if function.op == "Combine" else function.outputs)
         self._variables: list[dict[str, Any]] = []
-        self._available: set[Variable] = set()
+        self._available: set[GraphVariable] = set()
         """The variables that CNTK will know by the time it loads the next function."""
-        self._bound: set[Variable] = set()
+        self._bound: set[GraphVariable] = set()
 
-    def model(self, root: Function) -> dict[str, Any]:
+    def model(self, root: GraphFunction) -> dict[str, Any]:
         functions = [self._function(function) for function in self._functions]
         return {**self._composite(root), "inputs": self._variables, "primitive_functions": functions}
 
-    def _name(self, node: Function | Variable, outputs: list[Variable]) -> None:
+    def _name(self, node: GraphFunction | GraphVariable, outputs: list[GraphVariable]) -> None:
         """Keeps the node's uid unless it is taken, as it can be when two loaded models were joined."""
         uid = node.uid
         while True:
@@ -105,7 +105,7 @@ class _Describer:
         self._taken_uids.update(uids)
         self._uids.update(zip([node, *outputs], uids, strict=True))
 
-    def _use(self, variables: list[Variable]) -> list[str]:
+    def _use(self, variables: list[GraphVariable]) -> list[str]:
         """Returns their uids, and stores those that no earlier function produces."""
         for variable in variables:
             if variable not in self._available:
@@ -115,11 +115,11 @@ class _Describer:
                 self._variables.append(_variable(variable, self._uids[variable]))
         return [self._uids[variable] for variable in variables]
 
-    def _composite(self, root: Function) -> dict[str, Any]:
+    def _composite(self, root: GraphFunction) -> dict[str, Any]:
         uid = self._uids[root]
         return {**_header("CompositeFunction", _COMPOSITE_VERSION, f"Composite{uid}", root.name), "root": uid}
 
-    def _function(self, function: Function) -> dict[str, Any]:
+    def _function(self, function: GraphFunction) -> dict[str, Any]:
         uid = self._uids[function]
         if function.op == "UserFunction":
             record = _header("UserDefinedFunction", _USER_FUNCTION_VERSION, uid, function.name) | _user_code(function)
@@ -134,7 +134,7 @@ class _Describer:
         self._available.update(function.outputs)
         return record
 
-    def _block(self, function: Function, block: Block) -> dict[str, Any]:
+    def _block(self, function: GraphFunction, block: Block) -> dict[str, Any]:
         if not self._bound.isdisjoint(block.placeholders):
             raise GraphError(f"block {function.name or function.uid!r} shares its inside with another; clone one")
         self._bound.update(block.placeholders)
@@ -153,10 +153,10 @@ def _header(record_type: str, version: Size, uid: str, name: str) -> dict[str, A
     return {"version": version, "type": record_type, "uid": uid, **({"name": name} if name else {})}
 
 
-def _variable(variable: Variable, uid: str) -> dict[str, Any]:
+def _variable(variable: GraphVariable, uid: str) -> dict[str, Any]:
     """An output is stored only where it closes a loop, and then as a placeholder."""
     kind = Kind.PLACEHOLDER if variable.kind is Kind.OUTPUT else variable.kind
-    axes = (Axis(AxisKind.UNKNOWN),) if variable.dynamic_axes is None else variable.dynamic_axes
+    axes = (GraphAxis(AxisKind.UNKNOWN),) if variable.dynamic_axes is None else variable.dynamic_axes
     record = {
         **_header("Variable", _VARIABLE_VERSION, uid, variable.name),
         "kind": _KIND_NUMBERS[kind],
@@ -175,7 +175,7 @@ def _variable(variable: Variable, uid: str) -> dict[str, Any]:
     return record
 
 
-def _attributes(function: Function) -> dict[str, Any]:
+def _attributes(function: GraphFunction) -> dict[str, Any]:
     if function.op == "Block":
         return function.attributes
     attributes = _REQUIRED_ATTRIBUTES.get(function.op, {}) | function.attributes
@@ -189,12 +189,12 @@ def _attribute(op: str, key: str, value: Any) -> Any:
     if stored_type is None:
         return value
     if not schema.is_list(op, key):
-        return value if stored_type is Axis else stored_type(value)
-    items = [item if stored_type is Axis else stored_type(item) for item in value]
+        return value if stored_type is GraphAxis else stored_type(value)
+    items = [item if stored_type is GraphAxis else stored_type(item) for item in value]
     return items[::-1] if schema.is_reversed(op, key) else items
 
 
-def _user_code(function: Function) -> dict[str, Any]:
+def _user_code(function: GraphFunction) -> dict[str, Any]:
     attributes = function.attributes
     if attributes.get("native"):
         state = {

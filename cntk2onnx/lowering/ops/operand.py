@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from cntk2onnx import core
 from cntk2onnx.core import Dim, DType, Node, Shape
 from cntk2onnx.errors import GraphError
-from cntk2onnx.graph.axis import Axis, AxisKind
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.lowering.ops.layout import Layout, SequenceLayout
 
 
@@ -102,7 +102,7 @@ class Operand:
         return self.reshape((1,) * (rank - self.rank) + self.shape)
 
 
-def position(axis: Axis, rank: int) -> int:
+def position(axis: GraphAxis, rank: int) -> int:
     """Where a static axis lies in a sample of this rank. It is negative for a new axis before the first."""
     if axis.kind == AxisKind.NEW_LEADING:
         return -1

@@ -27,7 +27,7 @@ def _as_int64(value: int) -> int:
     return (int(value) + 2**63) % 2**64 - 2**63
 
 
-def _stream(call: Call) -> random.Stream:
+def _stream(call: Call) -> random.RandomStream:
     """The node's own stream of the graph's one state, which starts as that of the first node to draw."""
     context, seed = call.context, _as_int64(call.get("rngSeed", 0))
     context.saved_rng[call.uid] = seed, _as_int64(call.get("rngOffset", 0))
@@ -35,7 +35,7 @@ def _stream(call: Call) -> random.Stream:
     # The position keeps apart nodes with equal seeds. Neither it nor the distance between automatic seeds changes
     # when a script builds its graph again, as ids do, so a checkpoint's state resumes the same draws.
     position = context.rng_positions.setdefault(call.uid, len(context.rng_positions))
-    return random.Stream(context.rng, _as_int64((seed - first_seed) * 2**20 + position))
+    return random.RandomStream(context.rng, _as_int64((seed - first_seed) * 2**20 + position))
 
 
 @cntk_op("RandomDistribution", broadcasts=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.errors import GraphError
-from cntk2onnx.graph.axis import Axis
+from cntk2onnx.graph.axis import GraphAxis
 from cntk2onnx.lowering.ops.context import Call
 from cntk2onnx.lowering.ops.layout import Layout
 from cntk2onnx.lowering.ops.operand import Operand, align, position
 from cntk2onnx.lowering.ops.registry import cntk_op
 
 
-def existing_axis(axis: Axis, x: Operand) -> int:
+def existing_axis(axis: GraphAxis, x: Operand) -> int:
     """The axis of `x.value`."""
     index = position(axis, x.rank)
     if index < 0:

@@ -22,7 +22,7 @@ from cntk2onnx.formats.load import read_model
 from cntk2onnx.formats.v2.schema import RANDOM_OPS
 from cntk2onnx.formats.v2.writer import write_model
 from cntk2onnx.graph import edit, model
-from cntk2onnx.graph.axis import Axis as PlainAxis
+from cntk2onnx.graph.axis import GraphAxis
 from cntk2onnx.graph.edit import CloneMethod
 from cntk2onnx.lowering.infer import forget_types, infer_types, is_bound, note_edit
 from cntk2onnx.lowering.ops.user import deserializers
@@ -46,7 +46,7 @@ class Function(Operators, Runnable):
         self.node = _traced(body).node
 
     @staticmethod
-    def of(node: model.Function, composite: bool = True) -> Function:
+    def of(node: model.GraphFunction, composite: bool = True) -> Function:
         """The object for a function of the plain graph."""
         function = object.__new__(Function)
         function.node, function._composite = node, composite
@@ -112,7 +112,7 @@ class Function(Operators, Runnable):
         def shown(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(shown, value))
-            return Axis(value) if isinstance(value, PlainAxis) else value
+            return Axis(value) if isinstance(value, GraphAxis) else value
 
         return {key: shown(value) for key, value in self.node.attributes.items()}
 
@@ -309,11 +309,11 @@ class Function(Operators, Runnable):
 load_model = Function.load
 
 
-def wrap(node: model.Function | model.Variable) -> Function | Variable:
-    return Function.of(node, composite=False) if isinstance(node, model.Function) else Variable.of(node)
+def wrap(node: model.GraphFunction | model.GraphVariable) -> Function | Variable:
+    return Function.of(node, composite=False) if isinstance(node, model.GraphFunction) else Variable.of(node)
 
 
-def _plain_map(substitutions: Mapping[Any, Any]) -> dict[model.Variable, model.Variable]:
+def _plain_map(substitutions: Mapping[Any, Any]) -> dict[model.GraphVariable, model.GraphVariable]:
     if not isinstance(substitutions, Mapping):
         raise TypeError(f"substitutions are a dictionary, not {type(substitutions).__name__}")
     return {variable_of(old): variable_of(new) for old, new in substitutions.items()}

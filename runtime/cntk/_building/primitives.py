@@ -98,8 +98,8 @@ def block(
 
 
 def bound_block(
-    root: model.Function,
-    bindings: Sequence[tuple[model.Variable, model.Variable]],
+    root: model.GraphFunction,
+    bindings: Sequence[tuple[model.GraphVariable, model.GraphVariable]],
     op_name: str,
     name: str,
     attributes: Attributes = None,

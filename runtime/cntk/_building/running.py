@@ -17,7 +17,7 @@ from cntk2onnx.graph.edit import STORED, label
 from cntk2onnx_runtime import PackedValue
 
 
-def variables_of(items: Any) -> list[model.Variable]:
+def variables_of(items: Any) -> list[model.GraphVariable]:
     """From a variable, a function, which stands for its outputs, or a collection of these."""
     if isinstance(items, Variable):
         return [items.node]
@@ -28,7 +28,7 @@ def variables_of(items: Any) -> list[model.Variable]:
     raise TypeError(f"expected a variable or a function, not {items!r:.80}")
 
 
-def variable_of(item: Any) -> model.Variable:
+def variable_of(item: Any) -> model.GraphVariable:
     found = variables_of(item)
     if len(found) != 1:
         raise GraphError(f"one variable is needed here, but there are {len(found)}; pick one of `outputs`")
@@ -51,14 +51,14 @@ class Results(dict[Variable, Any]):
 class BackPropState:
     """What `forward` keeps for `backward`, which repeats the pass with the same values and random draws."""
 
-    arguments: Mapping[model.Variable, Any]
-    outputs: tuple[model.Variable, ...]
+    arguments: Mapping[model.GraphVariable, Any]
+    outputs: tuple[model.GraphVariable, ...]
     snapshot: Snapshot
 
 
 class Runnable:
-    node: model.Function
-    _final_arguments: list[model.Variable] | None = None
+    node: model.GraphFunction
+    _final_arguments: list[model.GraphVariable] | None = None
 
     @functools.cached_property
     def _programs(self) -> dict[Request, Program]:
@@ -69,7 +69,7 @@ class Runnable:
             program = self._programs[request] = Program(replace(request, scope=tuple(self.node.outputs)))
         return program
 
-    def _arguments(self) -> list[model.Variable]:
+    def _arguments(self) -> list[model.GraphVariable]:
         """A graph without placeholders cannot change, so it is searched once and not on every `eval`."""
         if self._final_arguments is not None:
             return self._final_arguments
@@ -78,7 +78,7 @@ class Runnable:
             self._final_arguments = arguments
         return arguments
 
-    def bind(self, arguments: Any) -> dict[model.Variable, Any]:
+    def bind(self, arguments: Any) -> dict[model.GraphVariable, Any]:
         """The data for each input, from a dictionary by variable or name, or from the data of the only input."""
         if isinstance(arguments, tuple) and len(arguments) == 2 and isinstance(arguments[0], Mapping):
             arguments = Value(*arguments).batch
@@ -89,7 +89,7 @@ class Runnable:
             arguments = {} if arguments is None or not wanted else {Variable.of(wanted[0]): arguments}
         return {self._argument(key): _data(value) for key, value in arguments.items()}
 
-    def _argument(self, key: Any) -> model.Variable:
+    def _argument(self, key: Any) -> model.GraphVariable:
         if not isinstance(key, str):
             variable = variable_of(key)
             if variable.kind not in (model.Kind.INPUT, model.Kind.PLACEHOLDER):
@@ -177,7 +177,7 @@ def _add(a: Any, b: Any) -> Any:
     return PackedValue.from_padded(a.data + b.data, a.lengths) if isinstance(a, PackedValue) else a + b
 
 
-def results_of(variables: Sequence[model.Variable], values: Sequence[Any], as_numpy: bool) -> Results:
+def results_of(variables: Sequence[model.GraphVariable], values: Sequence[Any], as_numpy: bool) -> Results:
     results = Results()
     for x, value in zip(variables, values, strict=False):
         results[Variable.of(x)] = Value(value) if not as_numpy else list(value) if type(value) is PackedValue else value

@@ -33,7 +33,7 @@ class UserFunction:
     A value is an array, with the batch first unless it is static, or a list of arrays if it has a sequence axis.
     """
 
-    _node: model.Function | None = None
+    _node: model.GraphFunction | None = None
 
     def __init__(
         self,
@@ -129,16 +129,16 @@ def user_function(user_func: UserFunction) -> Function:
     return Function.of(user_func._node)
 
 
-def attach(function: UserFunction, node: model.Function) -> None:
+def attach(function: UserFunction, node: model.GraphFunction) -> None:
     """Makes `function` the code of `node`, and gives that all the outputs that it declares."""
     for i, declared in enumerate(_declared(function)):
         if i == len(node.outputs):
-            node.outputs.append(model.Variable(model.Kind.OUTPUT, output_uid(node.uid, i), owner=node))
+            node.outputs.append(model.GraphVariable(model.Kind.OUTPUT, output_uid(node.uid, i), owner=node))
         node.outputs[i].name = declared.name or node.name
     function._node, node.attributes[CODE] = node, _Code(function)
 
 
-def _declared(function: UserFunction) -> list[model.Variable]:
+def _declared(function: UserFunction) -> list[model.GraphVariable]:
     outputs = function.infer_outputs()
     if not isinstance(outputs, list | tuple) or not outputs or not all(isinstance(x, Variable) for x in outputs):
         raise GraphError(
@@ -162,7 +162,7 @@ class _Code:
         return call_python(call, _Convention(function), operands)
 
 
-def _has_type_of(variable: model.Variable, operand: Operand) -> bool:
+def _has_type_of(variable: model.GraphVariable, operand: Operand) -> bool:
     shape, dtype, axes = type_of(operand)
     if variable.shape is None or variable.dtype is None or variable.dynamic_axes is None:
         return False
@@ -179,7 +179,7 @@ class _Convention:
         self.label = f"the user function {function.op_name}" + (f" ({function.name!r})" if function.name else "")
         self.outputs: Sequence[Declaration] = [self._declaration(*pair) for pair in enumerate(_declared(function))]
 
-    def _declaration(self, index: int, x: model.Variable) -> Declaration:
+    def _declaration(self, index: int, x: model.GraphVariable) -> Declaration:
         name, axes = x.name or str(index), x.dynamic_axes
         if x.shape is None or model.INFERRED in x.shape or x.dtype is None or axes is None:
             raise GraphError(f"infer_outputs must give the whole shape, type and dynamic axes of the output {name!r}")

@@ -27,7 +27,7 @@ def inline(build: Callable[[list[Variable]], Any], call: Call, operands: Sequenc
     outputs = variables_of(build([Variable.of(stand_ins[uid]) for uid in call.input_ids]))
     bound = {stand_ins[uid]: operand for uid, operand in given.items()}
 
-    def leaf(variable: model.Variable) -> Operand:
+    def leaf(variable: model.GraphVariable) -> Operand:
         if variable in bound:
             return bound[variable]
         if variable.kind != model.Kind.CONSTANT or variable.value is None:
@@ -47,7 +47,7 @@ def inline(build: Callable[[list[Variable]], Any], call: Call, operands: Sequenc
     return [values[index.resolve(x)] for x in outputs]
 
 
-def _input_like(operand: Operand) -> model.Variable:
+def _input_like(operand: Operand) -> model.GraphVariable:
     shape, dtype, axes = type_of(operand)
     variable = edit.new_leaf(model.Kind.INPUT, shape=shape, dtype=dtype, dynamic_axes=axes)
     variable.needs_gradient = True

@@ -81,7 +81,7 @@ class _Deserializer:
         return inline(build, call, operands)
 
 
-def deserialize_user_functions(root: model.Function) -> None:
+def deserialize_user_functions(root: model.GraphFunction) -> None:
     """Makes the object of each registered function of a file. Only it knows the outputs that the graph does not use."""
     for node in reversed(GraphIndex(root).enclosing):
         found = user.registered(user.deserializers, node.attributes) if node.op == user.USER_FUNCTION else None

@@ -16,17 +16,17 @@ from cntk.learners.schedules import IGNORE, Schedule, Values, learning_parameter
 from cntk2onnx import core
 from cntk2onnx.core import Node
 from cntk2onnx.errors import Error, UnsupportedError
-from cntk2onnx.graph.model import Kind, Variable
+from cntk2onnx.graph.model import GraphVariable, Kind
 
 _ids = itertools.count()
 
 
-def _state(name: str, value: ArrayLike, dtype: Any) -> Variable:
+def _state(name: str, value: ArrayLike, dtype: Any) -> GraphVariable:
     array = np.asarray(value, dtype)
-    return Variable(Kind.CONSTANT, f"LearnerState{next(_ids)}", name, array.shape, array.dtype, (), value=array)
+    return GraphVariable(Kind.CONSTANT, f"LearnerState{next(_ids)}", name, array.shape, array.dtype, (), value=array)
 
 
-def _list(state: Variable) -> list[Any]:
+def _list(state: GraphVariable) -> list[Any]:
     return list(np.asarray(state.value).tolist())
 
 
@@ -94,7 +94,7 @@ class Learner:
         self.progress.value = np.array([*_list(self.progress)[:2], 0], np.int64)
 
     @property
-    def state(self) -> list[Variable]:
+    def state(self) -> list[GraphVariable]:
         return [self.progress, self._rates, self._changes, *itertools.chain(*self.slots.values())]
 
     @property
@@ -108,12 +108,12 @@ class Learner:
 
     def update_nodes(
         self,
-        current: Callable[[Variable], Node],
-        gradients: Mapping[Variable, Node],
-        rows: Mapping[Variable, Node],
+        current: Callable[[GraphVariable], Node],
+        gradients: Mapping[GraphVariable, Node],
+        rows: Mapping[GraphVariable, Node],
         samples: Node,
         sweep_end: Node,
-    ) -> dict[Variable, Node]:
+    ) -> dict[GraphVariable, Node]:
         """The next value of each parameter and each piece of state, from gradients that are sums over `samples`."""
         progress, count = current(self.progress), core.cast(samples, core.FLOAT64)
         averages = self.minibatch_size == IGNORE
@@ -142,7 +142,7 @@ class Learner:
         return updates
 
 
-def _learnable(parameters: Sequence[Any]) -> list[Variable]:
+def _learnable(parameters: Sequence[Any]) -> list[GraphVariable]:
     variables = variables_of(parameters)
     if not variables:
         raise Error("a learner needs at least one parameter")

@@ -10,7 +10,7 @@ from cntk.ops.elementwise import element_select, exp, greater, less, log, log_ad
 from cntk.ops.reductions import reduce_axis
 from cntk.variables import Variable
 from cntk2onnx.formats.v2.dictionary_schema import Single
-from cntk2onnx.graph.axis import Axis, AxisKind
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
 
 __all__ = [
     "elu", "hard_sigmoid", "hardmax", "leaky_relu", "log_softmax", "param_relu", "relu", "selu", "sigmoid", "softmax",
@@ -80,7 +80,7 @@ def softmax(x: Tensor, axis: AxisLike = None, name: str = "") -> Function:
     """Normalises exp(x) to sum to 1 along an axis, by default over the whole sample."""
     (variable,), along = operands(x), plain_axis(axis)
     attributes = {} if axis is None else {"axis": along}
-    if along.kind == AxisKind.ALL_STATIC or (along == Axis.static(-1) and len(variable.node.shape or ()) == 1):
+    if along.kind == AxisKind.ALL_STATIC or (along == GraphAxis.static(-1) and len(variable.node.shape or ()) == 1):
         return primitive("Softmax", variable, name=name, attributes=attributes)
 
     def inside(a: Variable) -> Function:

@@ -11,7 +11,7 @@ from cntk.axis import AxesLike, AxisLike, plain_axes, plain_axis
 from cntk.ops.elementwise import sqrt
 from cntk.variables import Variable
 from cntk2onnx.errors import GraphError
-from cntk2onnx.graph.axis import Axis, AxisKind
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
 
 __all__ = [
     "argmax", "argmin", "reduce_l1", "reduce_l2", "reduce_log_sum_exp", "reduce_max", "reduce_mean", "reduce_min",
@@ -21,7 +21,7 @@ __all__ = [
 _WHOLE = (AxisKind.ALL_STATIC, AxisKind.ALL)
 
 
-class Reduction(Protocol):
+class Reducer(Protocol):
     def __call__(self, x: Tensor, axis: AxesLike = None, keepdims: bool = True, name: str = "") -> Function: ...
 
 
@@ -36,7 +36,7 @@ def _reduce(operation: str, x: Tensor, axes: dict[str, object], keepdims: bool, 
     return primitive("ReduceElements", x, name=name, attributes=attributes)
 
 
-def _over(operation: str, x: Tensor, axes: list[Axis], keepdims: bool) -> Function:
+def _over(operation: str, x: Tensor, axes: list[GraphAxis], keepdims: bool) -> Function:
     if not axes or any(axis.kind == AxisKind.SEQUENCE for axis in axes):
         raise GraphError("a reduction needs static axes or the batch axis; sequence.reduce_sum works along sequences")
     if any(axis.kind in _WHOLE for axis in axes):
@@ -55,8 +55,8 @@ def _over(operation: str, x: Tensor, axes: list[Axis], keepdims: bool) -> Functi
 
 
 def _reduction(
-    op_name: str, inside: Callable[[Variable, list[Axis], bool], Function], summary: str, **more: str
-) -> Reduction:
+    op_name: str, inside: Callable[[Variable, list[GraphAxis], bool], Function], summary: str, **more: str
+) -> Reducer:
     def build(x: Tensor, axis: AxesLike = None, keepdims: bool = True, name: str = "") -> Function:
         axes, keep = plain_axes(axis), bool(keepdims)
         attributes = {"axisVec": axes, "reductionKeepDimensions": keep, **more}
@@ -66,11 +66,11 @@ def _reduction(
     return build
 
 
-def _plain(operation: str, summary: str) -> Reduction:
+def _plain(operation: str, summary: str) -> Reducer:
     return _reduction("ReduceElements", lambda *args: _over(operation, *args), summary, reductionOpName=operation)
 
 
-def _sum_of_squares(x: Variable, axes: list[Axis], keepdims: bool) -> Function:
+def _sum_of_squares(x: Variable, axes: list[GraphAxis], keepdims: bool) -> Function:
     return _over("Sum", x * x, axes, keepdims)
 
 

@@ -11,7 +11,7 @@ from cntk.axis import AxesLike, AxisLike, plain_axes, plain_axis
 from cntk.ops.structure import combine
 from cntk.variables import ShapeLike, Variable, as_ints, as_shape
 from cntk2onnx.errors import GraphError
-from cntk2onnx.graph.axis import Axis, AxisKind
+from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.graph.model import INFERRED
 
 __all__ = [
@@ -21,17 +21,17 @@ __all__ = [
 
 CONSTANT_PAD, REFLECT_PAD, SYMMETRIC_PAD = range(3)
 
-_LAST = Axis.static(-1)
+_LAST = GraphAxis.static(-1)
 
 
-def _before(bound: AxisLike) -> Axis:
+def _before(bound: AxisLike) -> GraphAxis:
     """Reshape stores each bound of its range as the axis before it."""
     axis = plain_axis(bound)
     if bound is None or axis.kind == AxisKind.NEW_LEADING:
         return _LAST
     if axis.kind != AxisKind.STATIC:
         raise GraphError("only static axes can be reshaped")
-    return Axis(AxisKind.NEW_LEADING) if axis.index == 0 else Axis.static(axis.index - 1)
+    return GraphAxis(AxisKind.NEW_LEADING) if axis.index == 0 else GraphAxis.static(axis.index - 1)
 
 
 def reshape(
@@ -61,14 +61,14 @@ def flatten(x: Tensor, axis: AxisLike = None, name: str = "") -> Function:
     if not 0 <= split <= len(shape):
         raise GraphError(f"Flatten: axis {index} does not exist in the shape {shape}")
     sizes = [math.prod(part) if min(part, default=1) > 0 else INFERRED for part in (shape[:split], shape[split:])]
-    attributes = {"axis": Axis.static(split - len(shape) - 1)}
+    attributes = {"axis": GraphAxis.static(split - len(shape) - 1)}
     return block("Flatten", lambda a: reshape(a, sizes), x, name=name, attributes=attributes)
 
 
 def transpose(x: Tensor, perm: Sequence[int], name: str = "") -> Function:
     """Permutes the axes, as in NumPy."""
     order = as_ints(perm)
-    axes = [Axis.static(i - len(order) if i >= 0 else i) for i in order]
+    axes = [GraphAxis.static(i - len(order) if i >= 0 else i) for i in order]
     if sorted(axis.index for axis in axes) != list(range(-len(order), 0)) or max(order, default=0) >= len(order):
         raise GraphError(f"{perm} is not a permutation of axes; swapaxes exchanges two")
     return primitive("TransposeAxes", x, name=name, attributes={"axisVec": axes})
@@ -127,7 +127,7 @@ def gather(reference: Tensor, indices: Tensor, axis: AxisLike = None, name: str 
     """Looks indices up along an axis of `reference`, by default the first."""
     reference, indices = operands(reference, indices, keep_precision=True)
     attributes = {} if axis is None else {"axis": plain_axis(axis)}
-    if axis is None or plain_axis(axis) == Axis.static(0):
+    if axis is None or plain_axis(axis) == GraphAxis.static(0):
         return primitive("Gather", indices, reference, name=name, attributes=attributes)
 
     def inside(table: Variable, at: Variable) -> Function:

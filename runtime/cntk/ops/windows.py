@@ -11,7 +11,7 @@ from cntk.ops.shapes import swapaxes
 from cntk.ops.structure import stop_gradient, to_sequence
 from cntk.variables import ShapeLike, Variable, as_ints
 from cntk2onnx.errors import GraphError
-from cntk2onnx.graph.axis import INFERRED, Axis
+from cntk2onnx.graph.axis import INFERRED, GraphAxis
 from cntk2onnx.lowering.ops.geometry import per_axis
 
 __all__ = [
@@ -62,7 +62,7 @@ def _convolve(kernel: Tensor, x: Tensor, attributes: dict[str, Any], name: str =
 
 def _with_channel(x: Tensor, rank: int) -> Function:
     """Adds an axis of size 1 before the last `rank` axes."""
-    place = Axis.static(-rank - 1)
+    place = GraphAxis.static(-rank - 1)
     return primitive("Reshape", x, attributes={"newShape": (1,), "beginAxis": place, "endAxis": place})
 
 

@@ -19,7 +19,7 @@ from cntk.learners.learner import Learner
 from cntk.learners.schedules import Schedule
 from cntk2onnx.errors import Error, FormatError, GraphError
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Function, Kind, Variable
+from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
 from cntk2onnx_runtime.files import atomic_write
 
 FORMAT, VERSION = "cntk2onnx checkpoint", 1
@@ -29,12 +29,12 @@ _RANDOM_STATE = ("rngSeed", "rngOffset")
 class Checkpointer:
     """Saves and restores all that decides the next step of training the graph under `root`."""
 
-    def __init__(self, root: Function, learners: Sequence[Learner]) -> None:
+    def __init__(self, root: GraphFunction, learners: Sequence[Learner]) -> None:
         index = GraphIndex(root)
         self._learners = learners
         self._drawing = [function for function in index.enclosing if _RANDOM_STATE[0] in function.attributes]
         stored = [x for x in index.variables if x.kind in (Kind.PARAMETER, Kind.CONSTANT) and x.value is not None]
-        self._variables: dict[str, Variable] = {f"value {i}": x for i, x in enumerate(stored)}
+        self._variables: dict[str, GraphVariable] = {f"value {i}": x for i, x in enumerate(stored)}
         for i, learner in enumerate(learners):
             self._variables[f"learner {i}: progress"] = learner.progress
             for position, x in enumerate(stored):

@@ -17,11 +17,11 @@ from cntk.train.checkpoint import Checkpointer
 from cntk2onnx.backend import onnx_file
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.execution.program import Program, Request, prepare
-from cntk2onnx.execution.training_step import SWEEP_END, Step, Test
+from cntk2onnx.execution.training_step import SWEEP_END, MetricStep, TrainingStep
 from cntk2onnx.export.options import Options
 from cntk2onnx.graph.edit import combine, label
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Variable
+from cntk2onnx.graph.model import GraphVariable
 
 
 class Trainer:
@@ -59,7 +59,7 @@ class Trainer:
         self._averages: list[float] = []
         self.previous_minibatch_sample_count = 0
 
-    def _checked_parameters(self) -> tuple[Variable, ...]:
+    def _checked_parameters(self) -> tuple[GraphVariable, ...]:
         if not self.parameter_learners or not all(isinstance(x, Learner) for x in self.parameter_learners):
             raise Error("a trainer needs one or more learners, such as sgd, momentum_sgd or adam")
         counts = Counter(x for learner in self.parameter_learners for x in learner.variables)
@@ -71,14 +71,14 @@ class Trainer:
                 raise GraphError(f"{label(parameter)} has a learner, but is not part of the model or the criterion")
         return tuple(counts)
 
-    def _step(self, outputs: Sequence[Variable] = ()) -> Step:
+    def _step(self, outputs: Sequence[GraphVariable] = ()) -> TrainingStep:
         learners, criteria = self.parameter_learners, self._criteria
         forms = tuple(learner.form for learner in learners)
-        return Step(
+        return TrainingStep(
             (*criteria, *outputs), True, self._parameters, criteria=len(criteria), learners=learners, forms=forms
         )
 
-    def _run(self, request: Request, data: Mapping[Variable, Any]) -> list[Any]:
+    def _run(self, request: Request, data: Mapping[GraphVariable, Any]) -> list[Any]:
         if request not in self._programs:
             self._programs[request] = Program(request)
         return self._programs[request].run(data)[1]
@@ -100,7 +100,7 @@ class Trainer:
         """The metric's average over the samples, with dropout and batch normalization as at inference."""
         if len(self._criteria) < 2:
             raise Error("the trainer has no metric; give its criterion as (loss, metric)")
-        return float(self._run(Test(self._criteria[1:]), self._whole.bind(arguments))[0])
+        return float(self._run(MetricStep(self._criteria[1:]), self._whole.bind(arguments))[0])
 
     @property
     def previous_minibatch_loss_average(self) -> float:
@@ -140,7 +140,7 @@ class Trainer:
         return step
 
 
-def _function(given: Any, output: Variable) -> Function:
+def _function(given: Any, output: GraphVariable) -> Function:
     if isinstance(given, Function) and len(given.outputs) == 1 and variable_of(given) is output:
         return given
     return Function.of(combine([output]))

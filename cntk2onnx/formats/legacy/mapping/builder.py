@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cntk2onnx.errors import FormatError
-from cntk2onnx.formats.legacy.payloads import Node
+from cntk2onnx.formats.legacy.payloads import NodeRecord
 from cntk2onnx.formats.legacy.stream import MAX_RANK
-from cntk2onnx.graph.axis import Axis
-from cntk2onnx.graph.model import Function, Kind, Variable
+from cntk2onnx.graph.axis import GraphAxis
+from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
 
 Shape = tuple[int, ...]
 
@@ -32,7 +32,7 @@ _PACKED_NAME = re.compile(r"__v2libuid__.+?__v2libname__(.*)", re.DOTALL)
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    variable: Variable
+    variable: GraphVariable
     shape: Shape
     dynamic: bool
     """Whether it has a batch axis."""
@@ -76,15 +76,15 @@ def padded(shape: Shape, rank: int) -> Shape:
 class Builder:
     """Builds what stands for one node. The variables on the way get the uids `name/1`, `name/2` and so on."""
 
-    def __init__(self, node: Node, taken_uids: Container[str]) -> None:
+    def __init__(self, node: NodeRecord, taken_uids: Container[str]) -> None:
         self.node = node
         self.settings = node.settings
-        self.functions: list[Function] = []
-        self.views: list[Function] = []
+        self.functions: list[GraphFunction] = []
+        self.views: list[GraphFunction] = []
         """The reshapes that only tell the real shape of a stored matrix."""
         uids = (f"{node.name}/{number}" for number in itertools.count(1))
         self._uids = (uid for uid in uids if uid not in taken_uids)
-        self._own: set[Variable] = set()
+        self._own: set[GraphVariable] = set()
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:
@@ -102,14 +102,16 @@ class Builder:
             variable.owner.uid, variable.owner.name = variable.uid, variable.name
         return result
 
-    def _tensor(self, variable: Variable, shape: Shape, dynamic: bool) -> Tensor:
+    def _tensor(self, variable: GraphVariable, shape: Shape, dynamic: bool) -> Tensor:
         plausible = len(shape) <= 2 * MAX_RANK and min(shape, default=1) > 0 and math.prod(shape) <= MAX_ELEMENTS
         self.require(plausible, f"would have the impossible shape {shape}")
         self._own.add(variable)
         return Tensor(variable, shape, dynamic)
 
-    def leaf(self, kind: Kind, shape: Shape, axes: tuple[Axis, ...] = (), **fields: Any) -> Tensor:
-        variable = Variable(kind, next(self._uids), shape=shape, dtype=self.node.dtype, dynamic_axes=axes, **fields)
+    def leaf(self, kind: Kind, shape: Shape, axes: tuple[GraphAxis, ...] = (), **fields: Any) -> Tensor:
+        variable = GraphVariable(
+            kind, next(self._uids), shape=shape, dtype=self.node.dtype, dynamic_axes=axes, **fields
+        )
         return self._tensor(variable, shape, bool(axes))
 
     def constant(self, value: ArrayLike) -> Tensor:
@@ -120,8 +122,8 @@ class Builder:
         self, op: str, inputs: Sequence[Tensor], shape: Shape, *, static: bool = False, **attributes: Any
     ) -> Tensor:
         """A v2 op whose samples have `shape`. With `static`, it takes the dynamic axes away."""
-        function = Function(op, next(self._uids), inputs=[x.variable for x in inputs], attributes=attributes)
-        function.outputs = [Variable(Kind.OUTPUT, function.uid, owner=function)]
+        function = GraphFunction(op, next(self._uids), inputs=[x.variable for x in inputs], attributes=attributes)
+        function.outputs = [GraphVariable(Kind.OUTPUT, function.uid, owner=function)]
         self.functions.append(function)
         return self._tensor(function.outputs[0], shape, not static and any(x.dynamic for x in inputs))
 
@@ -147,7 +149,7 @@ class Builder:
         return self.reshape(x, padded(x.shape, max(axes)))
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        axes = [Axis.static(axis - x.rank) for axis in order]
+        axes = [GraphAxis.static(axis - x.rank) for axis in order]
         return self.apply("TransposeAxes", [x], tuple(x.shape[axis] for axis in order), axisVec=axes)
 
     def slice(self, x: Tensor, ranges: Sequence[tuple[int, int, int, int]]) -> Tensor:
@@ -158,7 +160,7 @@ class Builder:
             self.require(stride, "has a stride of 0")
             shape[-axis] = len(range(shape[-axis])[begin : end or None : abs(stride)])
         keys = ("axis", "beginIndex", "endIndex", "sliceStrides")
-        rows = [(Axis.static(-axis), *rest) for axis, *rest in ranges]
+        rows = [(GraphAxis.static(-axis), *rest) for axis, *rest in ranges]
         attributes: dict[str, Any] = dict(zip(keys, rows[0], strict=True))
         if len(rows) > 1:
             attributes = {key + "Vec": list(column) for key, *column in zip(keys, *rows, strict=True)}

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 from cntk2onnx.errors import FormatError, GraphError
 from cntk2onnx.formats.legacy.mapping.builder import RULES, Builder, Shape, Tensor, broadcast
-from cntk2onnx.formats.legacy.payloads import Node
-from cntk2onnx.graph.model import Function, Kind, Tag, Variable
+from cntk2onnx.formats.legacy.payloads import NodeRecord
+from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind, Tag
 
 MAX_ROUNDS = 32
 """How often the shapes of delays may be corrected. Real loops settle within three rounds."""
@@ -21,7 +21,7 @@ _ROOT_TAGS = {Tag.CRITERION, Tag.EVALUATION, Tag.OUTPUT}
 _signature = functools.cache(inspect.signature)
 
 
-def build_graph(nodes: dict[str, Node]) -> Function:
+def build_graph(nodes: dict[str, NodeRecord]) -> GraphFunction:
     order = _order(nodes)
     delays = [node for node in order if node.type in _DELAYS]
     # Old files store only the size of a delay, so its shape is corrected until it agrees with its operand.
@@ -43,7 +43,7 @@ def build_graph(nodes: dict[str, Node]) -> Function:
     return _combine_roots(nodes, tensors)
 
 
-def _order(nodes: dict[str, Node]) -> list[Node]:
+def _order(nodes: dict[str, NodeRecord]) -> list[NodeRecord]:
     """Every node after its inputs, except that a delay does not wait for its operand."""
     needs = {name: node.inputs[node.type in _DELAYS :] for name, node in nodes.items()}
     try:
@@ -52,14 +52,14 @@ def _order(nodes: dict[str, Node]) -> list[Node]:
         raise FormatError(f"damaged legacy model: node {error.args[1][0]!r} is in a loop with no delay") from None
 
 
-def _build_nodes(order: list[Node], delay_shapes: dict[str, Shape]) -> tuple[dict[str, Tensor], list[Builder]]:
+def _build_nodes(order: list[NodeRecord], delay_shapes: dict[str, Shape]) -> tuple[dict[str, Tensor], list[Builder]]:
     names = {node.name for node in order}
     tensors: dict[str, Tensor] = {}
     builders = [Builder(node, names) for node in order]
     for node, builder in zip(order, builders, strict=True):
         builder.require(node.type not in RULES or _takes(node), f"has {len(node.inputs)} inputs")
         if node.type in _DELAYS:
-            operand = Tensor(Variable(Kind.PLACEHOLDER, node.inputs[0]), delay_shapes[node.name], dynamic=True)
+            operand = Tensor(GraphVariable(Kind.PLACEHOLDER, node.inputs[0]), delay_shapes[node.name], dynamic=True)
             inputs = [operand, *(tensors[name] for name in node.inputs[1:])]
         else:
             inputs = [tensors[name] for name in node.inputs]
@@ -72,13 +72,13 @@ def _build_nodes(order: list[Node], delay_shapes: dict[str, Shape]) -> tuple[dic
     return tensors, builders
 
 
-def _delay_shape(node: Node, tensors: dict[str, Tensor]) -> Shape:
+def _delay_shape(node: NodeRecord, tensors: dict[str, Tensor]) -> Shape:
     inputs = [tensors[name] for name in node.inputs]
     stored: Shape = node.settings["shape"]
     return broadcast(*(x.shape for x in inputs)) if all(x.known for x in inputs) else stored
 
 
-def _takes(node: Node) -> bool:
+def _takes(node: NodeRecord) -> bool:
     """Whether the rule of the node's type takes that many inputs."""
     try:
         _signature(RULES[node.type]).bind(None, *node.inputs)
@@ -89,8 +89,8 @@ def _takes(node: Node) -> bool:
 
 def _fold_views(builders: Iterable[Builder]) -> None:
     """Gives a stored matrix the shape in which all its users see it."""
-    users: dict[Variable, list[Function]] = defaultdict(list)
-    views: set[Function] = set()
+    users: dict[GraphVariable, list[GraphFunction]] = defaultdict(list)
+    views: set[GraphFunction] = set()
     for builder in builders:
         views.update(builder.views)
         for function in builder.functions:
@@ -108,11 +108,11 @@ def _fold_views(builders: Iterable[Builder]) -> None:
                 user.inputs = [stored if variable.owner is view else variable for variable in user.inputs]
 
 
-def _combine_roots(nodes: dict[str, Node], tensors: dict[str, Tensor]) -> Function:
+def _combine_roots(nodes: dict[str, NodeRecord], tensors: dict[str, Tensor]) -> GraphFunction:
     """CNTK's roots are the computed nodes that are listed as such or that nothing uses, sorted by name."""
     used = {name for node in nodes.values() for name in node.inputs}
     names = sorted(name for name, node in nodes.items() if name not in used or node.tags & _ROOT_TAGS)
     roots = [tensors[name].variable for name in names if tensors[name].variable.owner]
     if not roots:
         raise FormatError("the legacy model computes nothing: it has only inputs and parameters")
-    return Function("Combine", "__roots__", inputs=roots, outputs=list(roots))
+    return GraphFunction("Combine", "__roots__", inputs=roots, outputs=list(roots))

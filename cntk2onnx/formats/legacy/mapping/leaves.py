@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from cntk2onnx.formats.legacy.mapping.builder import Builder, Tensor, rule
-from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, Axis
+from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, GraphAxis
 from cntk2onnx.graph.model import Kind
 
 
-def dynamic_axes(name: str) -> tuple[Axis, ...]:
+def dynamic_axes(name: str) -> tuple[GraphAxis, ...]:
     if name.startswith("__noSequenceAxis"):
         return (BATCH_AXIS,)
-    return BATCH_AXIS, DEFAULT_SEQUENCE_AXIS if name[:1] in ("", "*") else Axis.sequence(name)
+    return BATCH_AXIS, DEFAULT_SEQUENCE_AXIS if name[:1] in ("", "*") else GraphAxis.sequence(name)
 
 
 @rule("InputValue", "SparseInputValue")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from cntk2onnx.formats.legacy.mapping.builder import Builder, Shape, Tensor, rule
-from cntk2onnx.graph.axis import BATCH_AXIS, Axis, AxisKind
+from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 
 _V2_NAMES = {"NDCG1Eval": "NDCG", "SquareError": "SquaredError"}
 _WHOLE_AXES = {
-    0: Axis(AxisKind.ALL_STATIC),
-    -1: Axis(AxisKind.ALL),
-    -2: Axis(AxisKind.OPERAND_SEQUENCE),
+    0: GraphAxis(AxisKind.ALL_STATIC),
+    -1: GraphAxis(AxisKind.ALL),
+    -2: GraphAxis(AxisKind.OPERAND_SEQUENCE),
     -3: BATCH_AXIS,
 }
 
@@ -27,7 +27,7 @@ def _reduce(b: Builder, x: Tensor, operation: str, axes: Shape, keep: bool) -> T
         [x],
         tuple(1 if gone else size for size, gone in sizes if keep or not gone),
         static=bool({-1, -3} & set(axes)),
-        axisVec=[_WHOLE_AXES.get(axis) or Axis.static(-axis) for axis in axes],
+        axisVec=[_WHOLE_AXES.get(axis) or GraphAxis.static(-axis) for axis in axes],
         reductionOpName=operation,
         reductionKeepDimensions=keep,
     )

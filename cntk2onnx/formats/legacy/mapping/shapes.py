@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from cntk2onnx.formats.legacy.mapping.builder import Builder, Tensor, broadcast, padded, rule
-from cntk2onnx.graph.axis import Axis
+from cntk2onnx.graph.axis import GraphAxis
 
 MAX_REPEATS = 65_536
 
@@ -50,7 +50,7 @@ def _transpose(b: Builder, x: Tensor) -> Tensor:
     x = b.with_axes(x, first, second)
     shape = list(x.shape)
     shape[-first], shape[-second] = shape[-second], shape[-first]
-    return b.apply("TransposeAxes", [x], tuple(shape), axis1=Axis.static(-first), axis2=Axis.static(-second))
+    return b.apply("TransposeAxes", [x], tuple(shape), axis1=GraphAxis.static(-first), axis2=GraphAxis.static(-second))
 
 
 @rule("Slice")
@@ -76,7 +76,7 @@ def _row_stack(b: Builder, first: Tensor, *others: Tensor) -> Tensor:
     parts = [b.with_axes(x, axis) for x in parts]
     shape = list(broadcast(*(x.shape for x in parts)))
     shape[-axis] = sum(x.shape[-axis] for x in parts)
-    return b.apply("Splice", parts, tuple(shape), axis=Axis.static(-axis))
+    return b.apply("Splice", parts, tuple(shape), axis=GraphAxis.static(-axis))
 
 
 @rule("RowRepeat")
