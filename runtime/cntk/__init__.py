@@ -34,3 +34,6 @@ from cntk.variables import InferredDimension as InferredDimension
 from cntk.variables import Parameter as Parameter
 from cntk.variables import Variable as Variable
 from cntk2onnx.graph.edit import CloneMethod as CloneMethod
+
+IS_CNTK2ONNX = True
+"""Tells this package from Microsoft's, for scripts that record what real CNTK computes."""
