@@ -13,7 +13,7 @@ METADATA_KEY = "cntk2onnx.signature"
 VERSION = 1
 
 Role = Literal["data", "output_gradient", "value", "gradient", "state", "rng"]
-Layout = Literal["static", "batch", "frames", "sequence", "packed"]
+Layout = Literal["static", "batch", "frames", "sequence", "packed", "uniform"]
 Encoding = Literal["dense", "sparse", "ids"]
 
 
@@ -32,11 +32,18 @@ class Entry:
     """The shape of one sample. None is a free dimension."""
     dtype: str
     axis: str | None = None
-    """The sequence axis, in the layouts `frames`, `sequence` and `packed`."""
+    """The sequence axis, in the layouts `frames`, `sequence`, `packed` and `uniform`."""
     recurrent: bool = False
     """State that belongs to one stream of chunks, a row per sequence. Left out, the sequences start anew."""
     initial: tuple[int, ...] | None = None
     """For the `rng` input, the seed and offset that the model was saved with."""
+    sequence_length: int | None = None
+    """The only length that its sequences can have, if the time axis was fixed."""
+
+    @property
+    def keeps_sequences(self) -> bool:
+        """Whether the file tells its sequences apart, which it does not where each frame is just a row."""
+        return self.layout in ("sequence", "packed", "uniform")
 
     @property
     def is_carried(self) -> bool:
