@@ -17,9 +17,17 @@ from cntk._building.function import BlockFunction as BlockFunction
 from cntk._building.function import Function as Function
 from cntk._building.function import ModelFormat as ModelFormat
 from cntk._building.function import load_model as load_model
-from cntk._user import *
+from cntk._methods import attach_methods as _attach_methods
+from cntk._user.function import UserFunction as UserFunction
+from cntk._user.function import output_variable as output_variable
+from cntk._user.function import user_function as user_function
+from cntk._user.loading import register_udf_deserialize_callback as register_udf_deserialize_callback
+from cntk._user.registration import register_equivalent as register_equivalent
+from cntk._user.registration import register_user_function as register_user_function
 from cntk.axis import Axis as Axis
+from cntk.core import *
 from cntk.core import Value as Value
+from cntk.default_options import *
 from cntk.device import *
 from cntk.initializer import *
 from cntk.learners import *
@@ -35,5 +43,9 @@ from cntk.variables import Parameter as Parameter
 from cntk.variables import Variable as Variable
 from cntk2onnx.graph.edit import CloneMethod as CloneMethod
 
+__version__ = "2.7"
+"""The version of CNTK that this package stands in for, which scripts check."""
 IS_CNTK2ONNX = True
 """Tells this package from Microsoft's, for scripts that record what real CNTK computes."""
+
+_attach_methods()

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-import cntk
 from cntk._building.operators import Operators
 from cntk.axis import Axis, plain_dynamic_axes
 from cntk2onnx.errors import GraphError
@@ -59,10 +58,31 @@ def as_array(value: ArrayLike, dtype: DTypeLike | None) -> NDArray[Any]:
     return array.astype(as_dtype(dtype), order="C")
 
 
+class Record(dict[str, Any]):
+    """A dictionary whose items are also read-only attributes."""
+
+    def __init__(self, **items: Any) -> None:
+        super().__init__(items)
+        vars(self).update(items)  # An item such as `values` hides the method of that name.
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the record has no attribute {name!r}")
+        return self[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a record cannot be changed; updated_with returns a changed copy")
+
+    def updated_with(self, **items: Any) -> Record:
+        return Record(**self | items)
+
+
 class Variable(Operators):
     """A value in a graph. Two objects for the same value are equal, so either is a key of the same dictionary."""
 
     node: model.GraphVariable
+    owner: Function
+    """The op that computes this output. `cntk._methods` fills it in."""
 
     def __init__(
         self,
@@ -143,13 +163,6 @@ class Variable(Operators):
     @property
     def is_placeholder(self) -> bool:
         return self.node.kind == Kind.PLACEHOLDER
-
-    @property
-    def owner(self) -> Function:
-        """The op that computes this output."""
-        if self.node.owner is None:
-            raise GraphError(f"{label(self.node)} is not the output of a function")
-        return cntk.Function.of(self.node.owner, composite=False)
 
     def as_parameter(self) -> Parameter:
         if not isinstance(self, Parameter):

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import cntk
 from cntk._building import search
+from cntk._building.blocks import bound_block
 from cntk._building.operators import Operators
 from cntk._building.running import Runnable, variable_of, variables_of
+from cntk._user import loading
 from cntk.axis import Axis
 from cntk.variables import Constant, Parameter, Variable, input_variable, placeholder
 from cntk2onnx.api import convert
@@ -25,7 +26,6 @@ from cntk2onnx.graph import edit, model
 from cntk2onnx.graph.axis import GraphAxis
 from cntk2onnx.graph.edit import CloneMethod
 from cntk2onnx.lowering.infer import forget_types, infer_types, is_bound, note_edit
-from cntk2onnx.lowering.ops.user import deserializers
 
 
 class ModelFormat(enum.Enum):
@@ -61,13 +61,12 @@ class Function(Operators, Runnable):
             raise UnsupportedError("an ONNX file cannot be loaded as a graph; run it with cntk2onnx.Session")
         root = read_model(model)
         edit.reserve_uids(root)
-        if deserializers:
-            cntk._user.registration.deserialize_user_functions(root)
+        loading.deserialize_user_functions(root)
         return Function.of(root)
 
     @staticmethod
     def register_udf_deserialize_callback(op_name: str, callback: Callable[..., Any]) -> None:
-        cntk.register_udf_deserialize_callback(op_name, callback)
+        loading.register_udf_deserialize_callback(op_name, callback)
 
     def save(self, filename: str | os.PathLike[str], format: ModelFormat = ModelFormat.CNTKv2) -> None:
         """Writes a v2 file that CNTK loads, with the current values and random state. A failure changes nothing."""
@@ -264,7 +263,7 @@ class Function(Operators, Runnable):
         """`f >> g` is g applied to the outputs of f."""
         if isinstance(other, tuple):
             outputs = self.outputs * len(other) if len(self.outputs) == 1 else self.outputs
-            return cntk.combine([each(x) for each, x in zip(other, outputs, strict=True)])
+            return Function.of(edit.combine(variables_of(each(x) for each, x in zip(other, outputs, strict=True))))
         return other(self) if len(self.outputs) == 1 else other(*self.outputs)
 
     def __lshift__(self, other: Any) -> Any:
@@ -326,11 +325,20 @@ def _traced(body: Callable[..., Any], op_name: str = "", name: str = "") -> Func
     returned = body(*inner)
     result = returned if isinstance(returned, Function) else Function.of(edit.combine(variables_of(returned)))
     if op_name:
-        return cntk.as_block(result, list(zip(inner, outer, strict=True)), op_name, name)
+        return Function.of(
+            bound_block(result.node, [(x.node, y.node) for x, y in zip(inner, outer, strict=True)], op_name, name)
+        )
     if result.placeholders == tuple(inner):
         return result
     through = [placeholder(name=each) for each in names]
-    ordered = cntk.as_block(cntk.combine(through), list(zip(through, outer, strict=True)), "Tuple")
+    ordered = Function.of(
+        bound_block(
+            edit.combine(variables_of(through)),
+            [(x.node, y.node) for x, y in zip(through, outer, strict=True)],
+            "Tuple",
+            "",
+        )
+    )
     used = result.placeholders
     return result.replace_placeholders({x: y for x, y in zip(inner, ordered.outputs, strict=True) if x in used})
 

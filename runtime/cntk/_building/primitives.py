@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cntk._building.blocks import bound_block, checked_name
 from cntk._building.function import Function
 from cntk._building.operators import Operators
 from cntk._building.running import variable_of
 from cntk.variables import Constant, Variable, as_array
-from cntk2onnx.errors import Error, GraphError
+from cntk2onnx.errors import GraphError
 from cntk2onnx.formats.v2.schema import SECOND_OUTPUT_SUFFIXES
-from cntk2onnx.graph import edit, model
+from cntk2onnx.graph import edit
 from cntk2onnx.graph.model import Kind
-from cntk2onnx.lowering.infer import forget_types, infer_types, is_bound
+from cntk2onnx.lowering.infer import infer_types
 
 Tensor: TypeAlias = Operators | ArrayLike
 """A variable, a function with one output, or numbers, which become a constant."""
@@ -61,7 +62,7 @@ def primitive(op: str, *inputs: Tensor, name: str = "", attributes: Attributes =
     dtypes = {x.dtype.name for x in nodes if x.dtype is not None and x.kind != Kind.CONSTANT}
     if len(dtypes) > 1 and op not in ("BatchNormalization", "ReconcileDynamicAxis"):
         raise GraphError(f"{op}: its operands have the types {' and '.join(sorted(dtypes))}; cast one")
-    function = edit.new_function(op, nodes, attributes, _checked(name), outputs)
+    function = edit.new_function(op, nodes, attributes, checked_name(name), outputs)
     if name and outputs > 1:
         function.outputs[1].name += SECOND_OUTPUT_SUFFIXES.get(op, "")
     infer_types(function.outputs)
@@ -94,32 +95,4 @@ def block(
     inner = [edit.new_leaf(Kind.PLACEHOLDER, dtype=None if x.kind == Kind.CONSTANT else x.dtype) for x in outer]
     result = inside(*map(Variable.of, inner))
     root = result.node if isinstance(result, Function) else edit.combine([variable_of(result)])
-    return bound_block(root, list(zip(inner, outer, strict=True)), op_name, name, attributes)
-
-
-def bound_block(
-    root: model.GraphFunction,
-    bindings: Sequence[tuple[model.GraphVariable, model.GraphVariable]],
-    op_name: str,
-    name: str,
-    attributes: Attributes = None,
-) -> Function:
-    if len(dict(bindings)) < len(bindings):
-        raise GraphError(f"block {op_name!r} binds a placeholder twice")
-    if any(is_bound(inner) for inner, _ in bindings):
-        # An inside belongs to one block only, because its types are that block's.
-        cloner = edit.Cloner(edit.CloneMethod.share, {})
-        root, bindings = cloner.clone(root), [(cloner.copy_of(inner), outer) for inner, outer in bindings]
-    function = edit.as_block(root, dict(bindings), op_name, _checked(name), attributes)
-    forget_types(root)
-    try:
-        infer_types(function.outputs)
-    except Error as error:
-        raise type(error)(f"{op_name}{f' {name!r}' if name else ''}: {error}") from None
-    return Function.of(function)
-
-
-def _checked(name: object) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"a name is a string, not {name!r:.80}; are the arguments in the right order?")
-    return name
+    return Function.of(bound_block(root, list(zip(inner, outer, strict=True)), op_name, name, attributes))

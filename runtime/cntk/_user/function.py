@@ -12,6 +12,7 @@ from cntk._building.function import Function
 from cntk._building.primitives import Tensor, operands
 from cntk._building.running import Results
 from cntk._user.inlining import inline
+from cntk._user.loading import known_classes
 from cntk._user.python_call import Declaration, call_python
 from cntk.axis import Axis
 from cntk.device import cpu
@@ -48,6 +49,11 @@ class UserFunction:
         if not self._inputs:
             raise GraphError("a user function needs at least one input")
         self.as_numpy, self.attributes, self.name = as_numpy, dict(attributes or {}), name
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.deserialize is not UserFunction.deserialize:
+            known_classes[cls.__module__, cls.__name__] = cls.deserialize
 
     @property
     def inputs(self) -> tuple[Variable, ...]:
@@ -95,7 +101,7 @@ class UserFunction:
 
     @staticmethod
     def deserialize(inputs: list[Variable], name: str, state: dict[str, Any]) -> Any:
-        """The function that a file stored. `register_user_function` allows it to be called."""
+        """The function that a file stored. `load_model` calls it if the class has been defined by then."""
         raise NotImplementedError("a user function that is loaded from a file must define deserialize")
 
     def clone(self, cloned_inputs: Sequence[Variable]) -> UserFunction:
@@ -103,6 +109,14 @@ class UserFunction:
         twin = copy.copy(self)
         twin._node, twin._inputs = None, [x.node for x in cloned_inputs]
         return twin
+
+    def _become(self, node: model.GraphFunction) -> None:
+        """Makes this the code of `node`, and gives that all the outputs that this declares."""
+        for i, declared in enumerate(_declared(self)):
+            if i == len(node.outputs):
+                node.outputs.append(model.GraphVariable(model.Kind.OUTPUT, output_uid(node.uid, i), owner=node))
+            node.outputs[i].name = declared.name or node.name
+        self._node, node.attributes[CODE] = node, _Code(self)
 
 
 def output_variable(
@@ -123,19 +137,10 @@ def user_function(user_func: UserFunction) -> Function:
         kind = type(user_func)
         names = {"module": kind.__module__, "class": kind.__name__, "op_name": user_func.op_name}
         node = edit.new_function(USER_FUNCTION, user_func._inputs, names, user_func.name)
-        attach(user_func, node)
+        user_func._become(node)
         infer_types(node.outputs)
         return Function.of(node)
     return Function.of(user_func._node)
-
-
-def attach(function: UserFunction, node: model.GraphFunction) -> None:
-    """Makes `function` the code of `node`, and gives that all the outputs that it declares."""
-    for i, declared in enumerate(_declared(function)):
-        if i == len(node.outputs):
-            node.outputs.append(model.GraphVariable(model.Kind.OUTPUT, output_uid(node.uid, i), owner=node))
-        node.outputs[i].name = declared.name or node.name
-    function._node, node.attributes[CODE] = node, _Code(function)
 
 
 def _declared(function: UserFunction) -> list[model.GraphVariable]:

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import onnx
 
 from cntk._building.function import Function
-from cntk._user.function import UserFunction, attach, user_function
+from cntk._user.function import UserFunction
 from cntk._user.inlining import inline
+from cntk._user.loading import register_udf_deserialize_callback
 from cntk._user.onnx_call import OnnxEquivalent
-from cntk.variables import Variable
 from cntk2onnx.core.primitives.scripts import Script
 from cntk2onnx.errors import Error
-from cntk2onnx.graph import model
-from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.lowering.infer import forget_types, infer_types, note_edit
+from cntk2onnx.lowering.infer import note_edit
 from cntk2onnx.lowering.ops import user
-from cntk2onnx.lowering.ops.context import Call
-from cntk2onnx.lowering.ops.operand import Operand
 
-Deserialize = Callable[[list[Variable], str, dict[str, Any]], Any]
 Class = TypeVar("Class", bound=type[UserFunction])
 
 
@@ -59,35 +54,3 @@ def register_user_function(cls: Class, op_name: str | None = None) -> Class:
     """Lets files use the class, through its `deserialize`. `op_name` is for a class that was saved under another."""
     register_udf_deserialize_callback(op_name or cls._op_name(), cls.deserialize)
     return cls
-
-
-def register_udf_deserialize_callback(op_name: str, callback: Deserialize) -> None:
-    """`callback(inputs, name, state)` makes the user function that files store as `op_name`."""
-    user.deserializers[op_name] = _Deserializer(callback)
-    note_edit()
-
-
-class _Deserializer:
-    def __init__(self, callback: Deserialize) -> None:
-        self.callback = callback
-
-    def __call__(self, call: Call, operands: Sequence[Operand]) -> Sequence[Operand]:
-        """For a graph that was read before the registration."""
-
-        def build(inputs: list[Variable]) -> Any:
-            made = self.callback(inputs, "", user.state_of(call.attributes))
-            return user_function(made) if isinstance(made, UserFunction) else made
-
-        return inline(build, call, operands)
-
-
-def deserialize_user_functions(root: model.GraphFunction) -> None:
-    """Makes the object of each registered function of a file. Only it knows the outputs that the graph does not use."""
-    for node in reversed(GraphIndex(root).enclosing):
-        found = user.registered(user.deserializers, node.attributes) if node.op == user.USER_FUNCTION else None
-        if isinstance(found, _Deserializer):
-            infer_types(node.inputs)
-            made = found.callback([Variable.of(x) for x in node.inputs], node.name, user.state_of(node.attributes))
-            if isinstance(made, UserFunction) and [x.node for x in made.inputs] == node.inputs:
-                attach(made, node)
-    forget_types(root, settled=True)

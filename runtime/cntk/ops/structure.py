@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cntk._building.blocks import bound_block
 from cntk._building.function import Function
-from cntk._building.primitives import Tensor, alike, bound_block, operands, primitive
+from cntk._building.primitives import Tensor, alike, operands, primitive
 from cntk._building.running import variable_of, variables_of
 from cntk2onnx.errors import GraphError
 from cntk2onnx.graph import edit
@@ -39,7 +40,7 @@ def as_block(
     """Wraps a graph as one op. Each pair is a placeholder of the graph and the outer value that it stands for."""
     pairs = block_arguments_map.items() if isinstance(block_arguments_map, Mapping) else block_arguments_map
     bindings = [(variable_of(inner), operands(outer)[0].node) for inner, outer in pairs]
-    return bound_block(as_composite(composite).node, bindings, block_op_name, block_instance_name)
+    return Function.of(bound_block(as_composite(composite).node, bindings, block_op_name, block_instance_name))
 
 
 def as_composite(root_function: Any, name: str = "") -> Function:

@@ -9,6 +9,7 @@ from onnxscript import opset13, script
 from onnxscript import opset18 as op
 
 import cntk2onnx as C
+from cntk._user import loading
 from cntk2onnx.cli import main
 from cntk2onnx.lowering.ops import user
 from cntk2onnx_runtime import Session
@@ -51,7 +52,12 @@ def plain(model, **options):
     return Session(exported)
 
 
-def test_a_class_is_not_used_until_it_is_registered(saved):
+def test_a_class_that_the_script_has_defined_is_found(saved):
+    assert_sequences(C.load_model(saved).eval(DATA), EXPECTED)
+
+
+def test_a_class_that_was_unknown_on_loading_can_be_registered_later(saved, monkeypatch):
+    monkeypatch.delitem(loading.known_classes, ("tests.user_functions", "SumAndProduct"))
     model = C.load_model(saved)
     with pytest.raises(C.UnsupportedError, match=rf"'pair'.*register_equivalent\('{NAME}'.*--inputs and --outputs"):
         model.eval(DATA)

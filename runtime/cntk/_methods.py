@@ -1,0 +1,84 @@
+"""Gives variables and functions the methods that are built on the rest of the package.
+
+`x + y` calls `plus`, which returns a `Function`. If the classes imported what their methods call, every module would
+import every other. So the classes only declare these methods, and they are all attached here.
+"""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from cntk import ops
+from cntk._building.function import Function
+from cntk._building.operators import Operators
+from cntk.variables import Variable
+from cntk2onnx.errors import GraphError
+from cntk2onnx.graph.edit import label
+
+_BINARY: dict[str, Callable[..., Function]] = {
+    "add": ops.plus,
+    "sub": ops.minus,
+    "mul": ops.element_times,
+    "truediv": ops.element_divide,
+    "matmul": ops.times,
+    "pow": ops.pow,
+}
+
+
+def _reflected(op: Callable[..., Function]) -> Callable[[Any, Any], Function]:
+    return lambda right, left: op(left, right)
+
+
+def _subscript(x: Operators, index: Any) -> Operators:
+    """Slices the static axes. As in CNTK, an integer index keeps its axis, with size 1."""
+    items = index if isinstance(index, tuple) else (index,)
+    first_axis = 0
+    for place, item in enumerate(items):
+        if item is Ellipsis:
+            first_axis = -len(items)
+        else:
+            x = _indexed(x, first_axis + place, item)
+    return x
+
+
+def _indexed(x: Operators, axis: int, item: Any) -> Operators:
+    if isinstance(item, numbers.Integral):
+        return ops.slice(x, axis, int(item), int(item) + 1)
+    if isinstance(item, list | tuple):
+        if not all(isinstance(each, numbers.Integral) for each in item):
+            raise IndexError(f"a list of indices holds integers, unlike {item}")
+        return ops.splice(*(_indexed(x, axis, operator.index(each)) for each in item), axis=axis)
+    if not isinstance(item, slice):
+        raise IndexError(f"an index is an integer, a slice, a list of integers or ..., not {type(item).__name__}")
+    if item.start or item.stop:
+        return ops.slice(x, axis, item.start or 0, item.stop or 0, item.step)
+    if item.step not in (None, 1):
+        warnings.warn("as in CNTK, a step without bounds is ignored; use slice(x, axis, 0, 0, step)", stacklevel=3)
+    return x
+
+
+def _owner(variable: Variable) -> Function:
+    """The op that computes this output."""
+    if variable.node.owner is None:
+        raise GraphError(f"{label(variable.node)} is not the output of a function")
+    return Function.of(variable.node.owner, composite=False)
+
+
+def attach_methods() -> None:
+    methods: dict[type, dict[str, Any]] = {
+        Operators: {
+            **{f"__{name}__": op for name, op in _BINARY.items()},
+            **{f"__r{name}__": _reflected(op) for name, op in _BINARY.items()},
+            "__abs__": ops.abs,
+            "__neg__": ops.negate,
+            "__getitem__": _subscript,
+        },
+        Variable: {"owner": property(_owner)},
+    }
+    for cls, members in methods.items():
+        for name, member in members.items():
+            setattr(cls, name, member)
