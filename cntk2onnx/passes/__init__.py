@@ -1,1 +1,1 @@
-"""Whole-graph passes over the core. All but `tails` only make a graph faster."""
+"""Whole-graph passes over the core. `tails` and `offsets` keep digits, and the others only make a graph faster."""

@@ -8,6 +8,7 @@ from typing import Literal
 
 from cntk2onnx.core.node import Node
 from cntk2onnx.core.target import Target
+from cntk2onnx.passes.offsets import fence_large_offsets
 from cntk2onnx.passes.rewrite import rewrite_after_gradients, rewrite_before_gradients
 from cntk2onnx.passes.rules.guards import drop_idle_guards
 from cntk2onnx.passes.rules.selection import multiply_gates
@@ -43,6 +44,8 @@ PASSES = (
     Pass(drop_idle_guards, follows=(multiply_gates,)),
     # The rules recognise only the ordinary sigmoid.
     Pass(keep_sigmoid_tails, follows=(rewrite_after_gradients,), optional=False),
+    # The rules move factors and biases, and so decide which of them end up side by side.
+    Pass(fence_large_offsets, follows=(rewrite_after_gradients,), optional=False),
 )
 
 

@@ -56,8 +56,9 @@ def _one_pass(roots: Sequence[Node], rules: Sequence[Rule]) -> list[Node]:
         return readers[node] <= 1
 
     def improve(old: Node, node: Node) -> Node:
-        for rule in rules if node.inputs else ():
-            node = rule(node, sole) or node
+        if node.inputs:
+            for rule in rules:
+                node = rule(node, sole) or node
         readers[node] += had[old]
         return node
 

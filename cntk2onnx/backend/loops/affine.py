@@ -10,6 +10,7 @@ import numpy as np
 from cntk2onnx.core.node import Array, Node, as_dim
 from cntk2onnx.core.primitives.math import add, multiply, negate, subtract
 from cntk2onnx.core.primitives.move import Concat, Reshape, Slice, narrow
+from cntk2onnx.core.primitives.normalization import is_moderate
 from cntk2onnx.core.primitives.reduce import matmul
 
 _DEPTH = 12
@@ -66,6 +67,8 @@ class AffineReader:
         if x not in self._known:
             size = width(x)
             parts = self._parts(x, size, depth - 1) if size and depth and x not in self._atoms else None
+            if parts and not is_moderate(parts.bias):
+                parts = None  # Multiplying out a normalization with a large mean would lose its digits.
             self._known[x] = parts or (Affine({x: np.ones(size, x.dtype)}, np.zeros(size, x.dtype)) if size else None)
         return self._known[x]
 

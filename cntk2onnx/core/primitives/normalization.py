@@ -1,17 +1,39 @@
-"""The two halves of batch normalization that are worth a primitive."""
+"""The parts of a normalization that are worth a primitive, and when its steps may be merged."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cntk2onnx.core.node import Gradients, Node, Primitive, Type, as_node, size
+from cntk2onnx.core.node import Array, Gradients, Node, Primitive, Type, as_node, size
 from cntk2onnx.core.primitives.math import cast, sqrt
 from cntk2onnx.core.primitives.move import full, reshape
 from cntk2onnx.core.primitives.reduce import reduce_mean, reduce_sum
 
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
+
+_MAX_MERGED_OFFSET = 64
+
+
+def is_moderate(offset: Array | None) -> bool:
+    """Whether `(x - mean) * factor` keeps its digits as `x * factor - offset`, where the offset is `mean * factor`.
+
+    The second form rounds two values as large as the offset before it subtracts them. For a result of size 1, as a
+    normalization gives, this limit keeps that error below 1e-5. An unknown offset is not moderate.
+    """
+    return offset is not None and bool((abs(offset) <= _MAX_MERGED_OFFSET).all())
+
+
+@dataclass(frozen=True)
+class Fence(Primitive):
+    """Its input, unchanged. No runtime merges the arithmetic before it with the arithmetic after it."""
+
+    def infer(self, x: Node) -> Type:
+        return x.dtype, x.shape
+
+    def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        return op.LeakyRelu(x, alpha=1.0)  # Optimizers remove an Identity, but they leave activations alone.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 
 from cntk2onnx import core
 from cntk2onnx.core import Node
-from cntk2onnx.core.primitives.normalization import Standardize, moments, scale_channels
+from cntk2onnx.core.primitives.normalization import Standardize, is_moderate, moments, scale_channels
 from cntk2onnx.errors import GraphError
 from cntk2onnx.lowering.ops.context import Call
 from cntk2onnx.lowering.ops.operand import Operand
@@ -24,10 +24,14 @@ def batch_normalization(call: Call, x: Operand, scale: Operand, bias: Operand, *
         raise GraphError("its scale, bias, mean and variance differ in size")
     gamma, beta, mean, variance = (core.reshape(p.only_row(), layout) for p in (scale, bias, *running[:2]))
     if not call.context.training:
-        factor = gamma / core.sqrt(variance + call["epsilon"])
-        shift = beta - mean * factor
+        deviation = core.sqrt(variance + call["epsilon"])
+        factor = gamma / deviation
+        if is_moderate((mean / deviation).array):
+            value, shift = x.value, beta - mean * factor
+        else:
+            value, shift = x.value - mean, beta
         is_image = x.rank > 2 and core.size(layout[2:]) == 1
-        return x.with_value(scale_channels(x.value, factor, shift) if is_image else x.value * factor + shift)
+        return x.with_value(scale_channels(value, factor, shift) if is_image else value * factor + shift)
     if x.value.in_loop:
         raise GraphError("batch statistics are not defined inside a recurrence")
 

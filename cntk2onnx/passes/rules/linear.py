@@ -8,26 +8,26 @@ from itertools import groupby
 from cntk2onnx.core.node import Node
 from cntk2onnx.core.primitives.math import add, multiply, total
 from cntk2onnx.core.primitives.move import Concat, concat, narrow, reshape
+from cntk2onnx.core.primitives.normalization import is_moderate
 from cntk2onnx.core.primitives.reduce import Reduce, matmul, reduce_sum, swap_last
 
 
 def _by_constant(node: Node, operation: object) -> tuple[Node, Node] | None:
     """The operands, if one is a constant that varies at most along the last axis and widens nothing."""
-    for x, other in (node.inputs, node.inputs[::-1]) if node.primitive is operation and node.rank else ():
+    if node.primitive is not operation or not node.rank:
+        return None
+    for x, other in (node.inputs, node.inputs[::-1]):
         if other.array is not None and x.shape == node.shape and all(n == 1 for n in other.shape[:-1]):
             return x, reshape(other, [other.array.size])
     return None
 
 
 def _scaled(node: Node) -> tuple[Node, Node] | None:
-    """Not by a factor so extreme that multiplying it in another order could overflow or underflow."""
+    """The operands of a product with a constant, unless that is so extreme that another order could overflow."""
     operands = _by_constant(node, multiply)
-    factor = operands[1].array if operands else None
-    return (
-        operands
-        if factor is not None and ((factor == 0) | (abs(factor) > 1e-12) & (abs(factor) < 1e12)).all()
-        else None
-    )
+    if operands is None or (factor := operands[1].array) is None:
+        return None
+    return operands if ((factor == 0) | (abs(factor) > 1e-12) & (abs(factor) < 1e12)).all() else None
 
 
 def _has_constant_weight(node: Node) -> bool:
@@ -47,14 +47,19 @@ def scale_weights(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     product, bias = (sole(x) and _by_constant(x, add)) or (x, None)
     if not _has_constant_weight(product) or not sole(product):
         return None
+    if bias is not None and not is_moderate((bias * factor).array):
+        return None
     product = matmul(product.inputs[0], product.inputs[1] * factor)
     return product if bias is None else product + bias * factor
 
 
 def merge_biases(node: Node, sole: Callable[[Node], bool]) -> Node | None:
+    """(x @ W + a) + b becomes x @ W + (a + b), unless `a` is so large that the sum would lose the digits of `b`."""
     outer = _by_constant(node, add)
     inner = outer and sole(outer[0]) and _by_constant(outer[0], add)
-    return inner[0] + (inner[1] + outer[1]) if outer and inner and inner[0].primitive == matmul else None
+    if not outer or not inner or inner[0].primitive != matmul or not is_moderate(inner[1].array):
+        return None
+    return inner[0] + (inner[1] + outer[1])
 
 
 def hoist_product(node: Node, sole: Callable[[Node], bool]) -> Node | None:
@@ -89,6 +94,8 @@ def hoist_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:
             terms.append(x)
     terms += pending
     outside = [x for x in terms if not x.in_loop]
+    if not all(x.array is None or is_moderate(x.array) for x in outside):
+        return None  # It may be a mean, which must cancel against its own term first.
     # Terms of different shapes would make a sum that is larger than any of them, stored for every frame.
     if len(outside) < 2 or total(outside).shape not in [x.shape for x in outside]:
         return None
@@ -112,7 +119,9 @@ def weighted_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     if node.rank != 3 or node.primitive != Reduce(reduce_sum, (1,)):
         return None
     product = node.inputs[0]
-    for weights, values in (product.inputs, product.inputs[::-1]) if product.primitive is multiply else ():
-        if sole(product) and values.shape == product.shape and weights.shape == (*product.shape[:2], 1):
+    if product.primitive is not multiply or not sole(product):
+        return None
+    for weights, values in (product.inputs, product.inputs[::-1]):
+        if values.shape == product.shape and weights.shape == (*product.shape[:2], 1):
             return matmul(swap_last(weights), values)
     return None
