@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,41 +12,66 @@ from onnx import helper, numpy_helper
 
 from cntk2onnx.core.emit import Emitter, Graph, Instruction, Shared
 from cntk2onnx.core.node import FLOAT16, FLOAT32, Dim, Node, Port
-from cntk2onnx.core.target import Target
+from cntk2onnx.core.opsets import InexpressibleError
+from cntk2onnx.core.target import LAST_OPSET, Target
+from cntk2onnx.errors import UnsupportedError
 from cntk2onnx_custom_ops import function_protos
-
-IR_VERSION = 8
 
 
 def to_onnx(
     inputs: Sequence[Port], outputs: Sequence[Port], sizes: Mapping[Node, int | str], target: Target
 ) -> onnx.ModelProto:
     """`sizes` says how free dimensions are declared: by a name, or fixed to a number."""
-    op = Emitter(target, Shared(taken={port.name for port in (*inputs, *outputs)}))
+    try:
+        return _write(inputs, outputs, sizes, target)
+    except InexpressibleError as error:
+        refused = error
+    for opset in range(target.opset + 1, LAST_OPSET + 1):
+        try:
+            _emit(inputs, outputs, replace(target, opset=opset))
+        except InexpressibleError as error:
+            if opset == LAST_OPSET:
+                refused = error
+        else:
+            raise UnsupportedError(
+                f"{refused}, which opset {target.opset} lacks; the lowest that will do is --opset {opset}"
+            )
+    raise UnsupportedError(f"{refused}, which no portable file can hold; convert it for the default target")
+
+
+def _emit(inputs: Sequence[Port], outputs: Sequence[Port], target: Target) -> Emitter:
+    op = Emitter(target, Shared({port.name for port in (*inputs, *outputs)}, function_protos))
     for port in inputs:
         op.bind(port.node, port.name)
         if port.node.dtype == FLOAT16:
             op.bind(port.node, op.cast(port.name, FLOAT32))
-        if port.default is not None:
-            op.shared.initializers[port.name] = port.default
     results = [op.cast(p.node, FLOAT16) if p.node.dtype == FLOAT16 else op.name(p.node) for p in outputs]
-    graph = op.finish([(name, onnx.TypeProto()) for name in results])
+    op.finish([(name, onnx.TypeProto()) for name in results])
+    return op
+
+
+def _write(
+    inputs: Sequence[Port], outputs: Sequence[Port], sizes: Mapping[Node, int | str], target: Target
+) -> onnx.ModelProto:
+    op = _emit(inputs, outputs, target)
+    graph = op.graph
     renamed = {name: port.name for (name, _), port in zip(graph.outputs, outputs, strict=True)}
     graph.outputs, used = [], _prune(graph)
 
-    model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="cntk2onnx")
+    opsets = [helper.make_opsetid("", target.opset)]
+    ir_version = helper.find_min_ir_version_for(opsets)
+    model = onnx.ModelProto(ir_version=ir_version, opset_import=opsets, producer_name="cntk2onnx")
     calls: dict[tuple[str, str], None] = {}
     _fill(model.graph, graph, renamed, calls)
     model.graph.name = "cntk"
     model.graph.input.extend(_declare(port, sizes) for port in inputs)
     model.graph.output.extend(_declare(port, sizes) for port in outputs)
-    used.update(port.name for port in inputs)
-    for name, array in op.shared.initializers.items():
-        if name in used:
+    defaults = {port.name: port.default for port in inputs if port.default is not None}
+    for name, array in (defaults | op.shared.initializers).items():
+        if name in used or name in defaults:
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
             tensor = model.graph.initializer.add(name=name, dims=array.shape, data_type=kind)
             tensor.raw_data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
-    model.opset_import.add(domain="", version=target.opset)
     _add_functions(model, op.shared.functions, list(calls))
     return model
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import helper
 
+from cntk2onnx.core.functions import expand
 from cntk2onnx.core.node import (
     BOOL,
     INT64,
@@ -28,6 +29,7 @@ from cntk2onnx.core.node import (
     symbol,
     topological,
 )
+from cntk2onnx.core.opsets import InexpressibleError, Operation, adapt
 from cntk2onnx.core.target import Target
 from cntk2onnx.errors import GraphError
 
@@ -59,6 +61,8 @@ class Shared:
     """What a graph and its subgraphs have in common."""
 
     taken: set[str]
+    define: Callable[[Iterable[tuple[str, str]]], list[onnx.FunctionProto]] = lambda calls: []
+    """The definitions of ops of our own domains, and of those that they call."""
     counts: Counter[str] = field(default_factory=Counter)
     initializers: dict[str, Array] = field(default_factory=dict)
     constants: dict[Node, str] = field(default_factory=dict)
@@ -98,14 +102,29 @@ class Emitter:
         name: str = "",
         **attributes: Any,
     ) -> tuple[str, ...]:
-        names = ["" if x is None else self.name(x) for x in inputs]
+        operation = Operation(op_type, list(inputs), attributes)
+        if self.target.any_runtime and not domain and (replacement := adapt(self, operation)):
+            return (self.name(replacement),)
+        names = ["" if x is None else self.name(x) for x in operation.inputs]
         results = [self.shared.fresh(op_type) for _ in range(outputs)]
         label = f"{name} ({results[0]})" if name else results[0]
         self.graph.instructions.append(Instruction(op_type, names, results, attributes, domain, label))
         return tuple(results)
 
     def custom(self, domain: str, op_type: str, *inputs: Argument, **attributes: Any) -> str:
-        return self.node(op_type, inputs, domain=f"cntk2onnx.{domain}", **attributes)[0]
+        """Calls an op of one of our own domains."""
+        domain = f"cntk2onnx.{domain}"
+        if self.target.any_runtime:
+            return expand(self, self.shared.define([(domain, op_type)]), (domain, op_type), inputs, attributes)[0]
+        return self.node(op_type, inputs, domain=domain, **attributes)[0]
+
+    def refusal(self, need: str) -> InexpressibleError:
+        """The error for a node that needs something which the target lacks."""
+        return InexpressibleError(need)
+
+    def known(self, value: Argument) -> Array | None:
+        """The value, if it is a constant."""
+        return value.array if isinstance(value, Node) else self.shared.initializers.get(value or "")
 
     def cast(self, x: Argument, dtype: DType) -> str:
         return self.Cast(x, to=helper.np_dtype_to_tensor_dtype(dtype))

@@ -9,7 +9,9 @@ from cntk2onnx.core.costs import Costs
 
 Precision = Literal["full", "float16", "int8"]
 FUNCTION_OPSET = 18
-"""The opset of model-local functions, and so of every file that may have them."""
+"""The opset that primitives speak. It is also that of model-local functions, and of every file that may have them."""
+LAST_OPSET = 21
+"""From 22 on, ONNX Runtime lacks kernels that exports need."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Target:
     """Whether the sequences of one call may differ in length."""
     assertions: bool = True
     """Whether the file may hold nodes that only make a run fail on bad input."""
+    any_runtime: bool = False
+    """Whether the file keeps to the ops of `opset` in the forms that every runtime computes correctly."""
     cpu_kernels: bool = False
     """Whether the graph may be shaped around ONNX Runtime's CPU kernels, as `costs` advise."""
     precision: Precision = "full"
@@ -31,5 +35,7 @@ class Target:
 
 ONNXRUNTIME = Target("onnxruntime", cpu_kernels=True)
 CUDA = Target("cuda")
-PORTABLE = Target("portable", 15, functions=False, control_flow=frozenset({"Scan"}), ragged=False, assertions=False)
+PORTABLE = Target(
+    "portable", 15, functions=False, control_flow=frozenset({"Scan"}), ragged=False, assertions=False, any_runtime=True
+)
 TARGETS = {target.name: target for target in (ONNXRUNTIME, CUDA, PORTABLE)}

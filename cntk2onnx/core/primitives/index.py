@@ -8,12 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from cntk2onnx.core.node import INT64, Array, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
-from cntk2onnx.core.primitives.move import arange, broadcast, full, pad, reshape, resized, unsqueeze
+from cntk2onnx.core.node import INT64, Array, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, known_size, size
+from cntk2onnx.core.primitives.math import cast, equal, masked
+from cntk2onnx.core.primitives.move import arange, broadcast, full, is_full_of, pad, reshape, resized, unsqueeze
 from cntk2onnx.errors import GraphError
 
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
+
+_REDUCING_SCATTER = 16
+"""The opset from which ScatterElements can add."""
+_MOST_PAIRS = 2**24
+"""The most pairs of an index and a place that are compared for one row."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class ScatterAlong(Primitive):
         return (take_along(g, indices, self.axis),)
 
     def emit(self, op: Emitter, y: Node, values: Node, indices: Node, length: Node) -> Emitted:
+        if _scatters_by_comparing(op, values, self.axis):
+            return _compare_and_sum(op, values, indices, length, self.axis)
         return ScatterInto(self.axis)(full(y.shape, 0, y.dtype), values, indices)
 
 
@@ -86,7 +94,26 @@ class ScatterInto(Primitive):
         return base.dtype, base.shape
 
     def emit(self, op: Emitter, y: Node, base: Node, values: Node, indices: Node) -> Emitted:
+        if _scatters_by_comparing(op, values, self.axis):
+            return base + scatter_along(values, indices, base.shape[self.axis], self.axis)
         return op.ScatterElements(base, indices, values, axis=self.axis, reduction="add")
+
+
+def _scatters_by_comparing(op: Emitter, values: Node, axis: int) -> bool:
+    """Comparing takes the memory of the result for each slot, so it is a last resort unless there is only one."""
+    return op.target.any_runtime and (op.target.opset < _REDUCING_SCATTER or values.shape[axis] == 1)
+
+
+def _compare_and_sum(op: Emitter, values: Node, indices: Node, length: Node, axis: int) -> Emitted:
+    slots, cells = values.shape[axis], as_dim(length)
+    places = reshape(arange(cells), (cells,) + (1,) * (values.rank - axis - 1))
+    if slots == 1:
+        hits = equal(indices, places)
+        return cast(hits, values.dtype) if is_full_of(values, 1) else masked(values, hits)
+    if (isinstance(slots, Node) and isinstance(cells, Node)) or known_size([slots, cells]) > _MOST_PAIRS:
+        raise op.refusal("a ScatterElements that adds")
+    each_slot = masked(unsqueeze(values, axis + 1), equal(unsqueeze(indices, axis + 1), places))
+    return op.ReduceSum(each_slot, op.vector([axis]), keepdims=0)
 
 
 def scatter_along(values: Node, indices: Node, length: Dim, axis: int = -1) -> Node:
@@ -205,6 +232,8 @@ class Hardmax(Primitive):
         return ()
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        if op.target.any_runtime:
+            return scatter_along(full(resized(x.shape, x.rank - 1, 1), 1, x.dtype), argmax(x, -1), x.shape[-1])
         return op.custom("hardmax", "Hardmax", x)
 
 

@@ -190,6 +190,8 @@ class Slice(Primitive):
         return (pad(g, {self.axis: (start, x.shape[self.axis] - start - length)}),)
 
     def emit(self, op: Emitter, y: Node, x: Node, start: Node, length: Node) -> Emitted:
+        if op.target.opset < 10 and (start.array is None or length.array is None):
+            return op.Gather(x, arange(as_dim(length)) + start, axis=self.axis)
         return op.Slice(x, op.vector([start]), op.vector([start + length]), op.vector([self.axis]))
 
 
@@ -220,7 +222,13 @@ class Pad(Primitive):
         return (g,)
 
     def emit(self, op: Emitter, y: Node, x: Node, *amounts: Node) -> Emitted:
-        return op.Pad(x, op.vector(amounts), constant(self.value, x.dtype))
+        fixed_floats = x.dtype.kind == "f" and all(n.array is not None for n in amounts)
+        if fixed_floats or not op.target.any_runtime:
+            return op.Pad(x, op.vector(amounts), constant(self.value, x.dtype))
+        for axis in range(x.rank):
+            before, after = (full(resized(x.shape, axis, n), self.value, x.dtype) for n in amounts[axis :: x.rank])
+            x = concat([part for part in (before, x, after) if part is x or part.shape[axis] != 0], axis)
+        return x
 
 
 def pad(x: Node, amounts: dict[int, tuple[Dim, Dim]], value: float = 0) -> Node:
@@ -290,6 +298,8 @@ class Require(Primitive):
         return (g,)
 
     def emit(self, op: Emitter, y: Node, x: Node, holds: Node) -> Emitted:
+        if not op.target.assertions:
+            return x
         # ONNX has no assertion. A Reshape that cannot fit fails on every provider, and the error quotes its name.
         zero = op.Reshape(op.vector([0]), op.vector([2 - cast(holds, INT64)]), name=self.message)
         if x.rank == 0:

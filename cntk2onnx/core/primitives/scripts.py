@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from cntk2onnx.core.emit import Emitted, Emitter, tensor_type
+from cntk2onnx.core.functions import expand
 from cntk2onnx.core.node import Dim, DType, Node, as_nodes
 from cntk2onnx.core.primitives.foreign import Backward, Foreign, ForeignResult
 from cntk2onnx.core.subgraphs import graphs_in
@@ -104,6 +105,9 @@ class _ScriptCall(Foreign):
     attributes: Mapping[str, Any]
 
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
+        if op.target.any_runtime:
+            main = self.script.main
+            return expand(op, self.script.functions, (main.domain, main.name), inputs, self.attributes)
         for function in self.script.functions:
             known = [f for f in op.shared.functions if (f.domain, f.name) == (function.domain, function.name)]
             if not known:
