@@ -1,9 +1,10 @@
-"""What both kinds of quantization need in order to edit an ONNX model in place."""
+"""What every kind of quantization needs in order to edit an ONNX model in place."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper
@@ -12,14 +13,25 @@ from cntk2onnx.core.emit import Shared
 from cntk2onnx.core.node import Array
 from cntk2onnx.core.subgraphs import graphs_in, reads
 
+MIN_WEIGHTS = 4096
+"""A smaller layer would lose accuracy and gain no time."""
+MIN_TABLE_WIDTH = 16
+"""A narrower table may hold indices or other exact numbers, and does not pay for a scale on each row."""
+
 
 class Editor:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._graph = graph = model.graph
         fed = {value.name for value in graph.input}  # Their initializers are only defaults.
-        self.weights = {x.name: x for x in graph.initializer if x.data_type == x.FLOAT and x.name not in fed}
-        names = {name for each in graphs_in(graph) for node in each.node for name in (*node.input, *node.output)}
-        self.fresh = Shared(taken=names | fed).fresh
+        self._constants = {x.name: x for x in graph.initializer if x.name not in fed}
+        self.weights = {name: x for name, x in self._constants.items() if x.data_type == x.FLOAT}
+        nodes = [node for each in graphs_in(graph) for node in each.node]
+        self.fresh = Shared(taken={name for node in nodes for name in (*node.input, *node.output)} | fed).fresh
+        self.makers = {name: (node.op_type, tuple(node.input)) for node in nodes for name in node.output}
+        self.layers: defaultdict[str, set[str]] = defaultdict(set)
+        """The weights that were rounded, by the op that reads them. Several branches may hold one layer."""
+        self.nodes: list[onnx.NodeProto] = []
+        """Those of the graph that is being rewritten, so far."""
 
     def add(self, stem: str, array: Array) -> str:
         """Returns the name of a new initializer."""
@@ -27,31 +39,52 @@ class Editor:
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def drop_unused_initializers(self) -> None:
-        """ONNX Runtime would warn of each."""
+    def add_node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        """Returns the name of its result, which starts with that of its first input."""
+        name = self.fresh(f"{inputs[0]}_{op_type}")
+        self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+        return name
+
+    def weight(self, name: str) -> tuple[str, Array] | None:
+        """The float initializer that a value is or is a reshaping of, and its array in the value's shape."""
+        if name in self.weights:
+            return name, numpy_helper.to_array(self.weights[name])
+        op_type, inputs = self.makers.get(name, ("", ()))
+        if op_type != "Reshape" or inputs[1] not in self._constants or (source := self.weight(inputs[0])) is None:
+            return None
+        shape = numpy_helper.to_array(self._constants[inputs[1]])
+        return (source[0], source[1].reshape(shape)) if shape.all() else None
+
+    def rewrite(self, graph: onnx.GraphProto, visit: Callable[[onnx.NodeProto], None]) -> None:
+        """`visit` may change each node, and adds it to `nodes` together with any new ones."""
+        outer, self.nodes = self.nodes, []
+        for node in graph.node:
+            visit(node)
+        set_nodes(graph, self.nodes)
+        self.nodes = outer
+
+    def drop_unused(self) -> None:
+        """Nodes and initializers. ONNX Runtime would warn of each of those."""
+        for graph in reversed(list(graphs_in(self._graph))):  # Innermost first, since `set_nodes` copies subgraphs.
+            kept, needed = [], {value.name for value in graph.output}
+            for node in reversed(graph.node):
+                if needed.intersection(node.output):
+                    kept.append(node)
+                    needed.update(filter(None, reads(node)))
+            set_nodes(graph, reversed(kept))
         used = {*read_counts(self._graph), *(value.name for value in self._graph.input)}
         for index, tensor in reversed(list(enumerate(self._graph.initializer))):
             if tensor.name not in used:
                 del self._graph.initializer[index]
 
+    def layer_counts(self) -> dict[str, int]:
+        return {op_type: len(weights) for op_type, weights in self.layers.items()}
 
-def inline_else(model: onnx.ModelProto, name: str) -> None:
-    """Replaces each If whose name starts with `name` by its second branch, and drops what is then unused."""
-    for graph in reversed(list(graphs_in(model.graph))):  # Innermost first, since `set_nodes` copies subgraphs.
-        kept, needed = [], {value.name for value in graph.output}
-        pending = list(graph.node)
-        while pending:
-            node = pending.pop()
-            if node.op_type == "If" and node.name.startswith(name):
-                branch = helper.get_node_attr_value(node, "else_branch")
-                pending += branch.node
-                pending += (
-                    helper.make_node("Identity", [x.name], [y]) for x, y in zip(branch.output, node.output, strict=True)
-                )
-            elif needed.intersection(node.output):
-                kept.append(node)
-                needed.update(reads(node))
-        set_nodes(graph, reversed(kept))
+
+def is_table(node: onnx.NodeProto, weight: Array) -> bool:
+    """Whether a Gather looks up the rows of an embedding."""
+    by_rows = weight.ndim == 2 and not any(attribute.i for attribute in node.attribute)
+    return by_rows and weight.size >= MIN_WEIGHTS and weight.shape[1] >= MIN_TABLE_WIDTH
 
 
 def read_counts(graph: onnx.GraphProto) -> Counter[str]:

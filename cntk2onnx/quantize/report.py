@@ -12,12 +12,20 @@ import numpy as np
 from cntk2onnx.core.node import Array
 from cntk2onnx_runtime import PackedValue
 
-_KINDS = {"Conv": "convolutions", "MatMul": "matrix products", "LSTM": "LSTMs", "Gather": "embedding tables"}
+_KINDS = {
+    "Conv": "convolutions",
+    "ConvTranspose": "transposed convolutions",
+    "MatMul": "matrix products",
+    "LSTM": "LSTMs",
+    "GRU": "GRUs",
+    "RNN": "plain recurrences",
+    "Gather": "embedding tables",
+}
 
 
 @dataclass
 class Drift:
-    """How one output of the int8 model differs from the float model's, over several batches."""
+    """How one output of the quantized model differs from the float model's, over several batches."""
 
     largest: float = 0.0
     vectors: int = 0
@@ -70,13 +78,14 @@ def _frames(result: Any) -> Array:
 @dataclass(frozen=True)
 class Report:
     layers: Mapping[str, int]
-    """How many are in int8, by their ONNX op type in the float model."""
+    """How many were quantized, by their ONNX op type in the float model."""
     warnings: list[str]
     """What stayed in float, and why."""
     drifts: Mapping[str, Drift]
     """By output name. It is empty if nothing changed, or if made-up data does not suit the model."""
     samples: int | None
     """How many of the user's samples or sequences were compared. None stands for made-up data."""
+    precision: str
 
     def lines(self) -> list[str]:
         if not self.layers:
@@ -88,4 +97,9 @@ class Report:
             heading = "How far the outputs moved on made-up data (--calibrate DATA measures it on yours):"
         else:
             heading = f"How far the outputs moved on the first {self.samples} samples or sequences of the data:"
-        return [f"In int8: {layers}", *self.warnings, heading, *(f"  {k}: {v}" for k, v in self.drifts.items())]
+        return [
+            f"In {self.precision}: {layers}",
+            *self.warnings,
+            heading,
+            *(f"  {k}: {v}" for k, v in self.drifts.items()),
+        ]

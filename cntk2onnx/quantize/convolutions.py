@@ -39,7 +39,6 @@ def quantize_convolutions(model: onnx.ModelProto, feeds: Iterator[Mapping[str, A
     from onnxruntime.quantization import QuantType, quantize_static
     from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
-    _absorb_scales_and_biases(model)
     source, target = scratch / "folded.onnx", scratch / "calibrated.onnx"
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     add_pre_process_metadata(model)  # Or else it logs advice to do what was just done.
@@ -52,7 +51,7 @@ def quantize_convolutions(model: onnx.ModelProto, feeds: Iterator[Mapping[str, A
         op_types_to_quantize=["Conv", *_BETWEEN],
         nodes_to_quantize=_region(model),
         per_channel=True,
-        reduce_range=True,  # See `dynamic`.
+        reduce_range=True,  # x86 without VNNI would saturate on weights of 8 bits.
         activation_type=QuantType.QUInt8,
         weight_type=QuantType.QInt8,
         use_external_data_format=is_large(model),
@@ -87,7 +86,7 @@ def _in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [graph.node[index] for index in graphlib.TopologicalSorter(needs).static_order()]
 
 
-def _absorb_scales_and_biases(model: onnx.ModelProto) -> None:
+def absorb_scales_and_biases(model: onnx.ModelProto) -> None:
     """Moves batch normalization and biases into the kernels before them, so that a layer is rounded only once."""
     editor, readers = Editor(model), read_counts(model.graph)
     followers = {name: node for node in model.graph.node for name in node.input if readers[name] == 1}
@@ -102,7 +101,7 @@ def _absorb_scales_and_biases(model: onnx.ModelProto) -> None:
             absorbed.add(node.name)
         conv.input[1:] = editor.add(conv.input[1], kernels), editor.add(f"{conv.input[1]}_bias", bias)
     set_nodes(model.graph, [node for node in model.graph.node if node.name not in absorbed])
-    editor.drop_unused_initializers()
+    editor.drop_unused()
 
 
 def _per_channel(node: onnx.NodeProto, editor: Editor, kernels: Array) -> tuple[Array | float, Array | float] | None:

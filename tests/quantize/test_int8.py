@@ -6,62 +6,23 @@ from hypothesis import strategies as st
 
 import cntk2onnx as C
 from cntk2onnx.core.subgraphs import graphs_in
-from cntk2onnx.quantize import Drift, quantize_int8
+from cntk2onnx.quantize import Drift, products, quantize_int8
 from cntk2onnx_conformance.selfcheck import check
 from cntk2onnx_runtime import PackedValue, Session
 from tests.plain_graphs import fed, node
+from tests.quantize.models import (
+    WIDTH,
+    error,
+    frames,
+    layer,
+    noise,
+    op_types,
+    recurrence,
+    residual_network,
+    weight_bytes,
+)
 
-WIDTH = 64
-
-
-def noise(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def layer(x, outputs=WIDTH, seed=0):
-    return C.times(x, C.parameter(init=noise(x.shape[0], outputs, seed=seed) / 8))
-
-
-def recurrence(kind):
-    x = C.sequence.input_variable(WIDTH, name="x")
-    h, c = C.placeholder(WIDTH), C.placeholder(WIDTH)
-    before = C.sequence.past_value(h)
-    i, f, o, g = (layer(x, seed=k) + layer(before, seed=4 + k) for k in range(4))
-    cell = C.sigmoid(f) * C.sequence.past_value(c) + C.sigmoid(i) * C.tanh(g)
-    hidden = C.sigmoid(o) * C.tanh(cell)
-    if kind == "projected":
-        hidden = layer(hidden, seed=9)
-    return hidden.replace_placeholders({h: hidden.output, c: cell.output})
-
-
-def residual_network(x):
-    def block(x, seed):
-        y = C.convolution(
-            C.parameter(init=noise(16, x.shape[0], 3, 3, seed=seed) / 8), x, auto_padding=[False, True, True]
-        )
-        y = y + C.parameter(init=noise(16, 1, 1, seed=seed))
-        gain, bias, mean = (C.parameter(init=noise(16, seed=seed + k)) for k in range(3))
-        return C.batch_normalization(y, gain, bias, mean, C.constant(1 + noise(16) ** 2), spatial=True)
-
-    first = C.relu(block(x, 0))
-    return block(C.relu(block(first, 3) + first), 6)
-
-
-def op_types(model):
-    return {each.op_type for graph in graphs_in(model.graph) for each in graph.node}
-
-
-def frames(model, x):
-    (y,) = Session(model).run({"x": x}).values()
-    return y.frames_of(0, len(y)) if isinstance(y, PackedValue) else y
-
-
-def error(found, wanted):
-    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
-
-
-def weight_bytes(model):
-    return sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+KERNEL = "MatMulIntegerToFloat"
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)
@@ -71,7 +32,7 @@ def test_each_column_of_a_product_is_near_the_true_one_at_any_magnitude(rows, co
     weights[:, 5] = 0
     x = noise(rows, WIDTH, seed=1) * np.float32(10.0**exponent)
     model = C.convert(C.times(C.input_variable(WIDTH, name="x"), C.parameter(init=weights)), quantize="int8")
-    assert "DynamicQuantizeMatMul" in op_types(model)
+    assert KERNEL in op_types(model)
     bound = np.abs(x).max() * np.abs(weights).max(0) * WIDTH * (1 / 127 + 1 / 255)  # Half a step of each.
     assert (np.abs(frames(model, x) - x @ weights) <= bound).all()
 
@@ -82,19 +43,19 @@ def test_the_largest_products_do_not_saturate():
     np.testing.assert_allclose(found, WIDTH, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("kind", "kernel"), [("plain", "DynamicQuantizeLSTM"), ("projected", "DynamicQuantizeMatMul")])
+@pytest.mark.parametrize(("kind", "kernel"), [("plain", "LSTM"), ("projected", KERNEL)])
 def test_recurrences_shrink_and_ignore_padding_in_each_way_of_batching(kind, kernel):
     exact = C.convert(recurrence(kind))
     model, report = quantize_int8(exact)
     onnx.checker.check_model(model, full_check=True)
-    assert kernel in op_types(model) and not op_types(model) & {"LSTM", "MatMul"}
+    assert kernel in op_types(model) and "MatMul" not in op_types(model)
     assert weight_bytes(model) < weight_bytes(exact) / 3
     assert (model.graph.input, model.graph.output) == (exact.graph.input, exact.graph.output)
-    assert Session(model).signature.mixes_batch and not Session(exact).signature.mixes_batch
+    assert not Session(model).signature.mixes_batch
     assert "made-up data" in model.doc_string and not report.warnings
     read = {name for graph in graphs_in(model.graph) for each in graph.node for name in each.input}
     assert read >= {tensor.name for tensor in model.graph.initializer}
-    assert "mixes the samples" in check(model)
+    assert "agrees with its samples run alone" in check(model)
     for graph in list(graphs_in(model.graph))[1:]:  # Or else ONNX Runtime packs the weights anew at each step.
         made_here = {each.output[0] for each in graph.node}
         assert all(each.input[1] in made_here for each in graph.node if each.op_type == kernel)
@@ -105,6 +66,40 @@ def test_recurrences_shrink_and_ignore_padding_in_each_way_of_batching(kind, ker
             results.append(frames(model, PackedValue.from_padded(x, lengths)))
             np.testing.assert_array_equal(results[-1], results[0])
         assert error(results[0], frames(exact, PackedValue.from_padded(x, lengths))) < 0.05
+
+
+@settings(max_examples=10)
+@given(st.sampled_from([C.tanh, C.relu, C.sigmoid]), st.sampled_from([0, 1e-9, 1e9, np.nan]), st.integers(0, WIDTH - 1))
+def test_a_sample_is_scaled_by_itself_and_a_nan_stays_in_its_row(activation, other, place):
+    model = C.convert(layer(activation(layer(C.input_variable(WIDTH, name="x"))), seed=1), quantize="int8")
+    x = noise(3, WIDTH)
+    x[1] *= np.nan_to_num(other, nan=1)
+    x[1, place] = other
+    together = frames(model, x)
+    np.testing.assert_allclose(together[:1], frames(model, x[:1]), atol=1e-6)
+    assert np.isfinite(together[[0, 2]]).all()
+    if activation is not C.relu:  # Runtimes differ in what the rectifier makes of NaN.
+        assert (np.isnan(together[1]) == np.isnan(other)).all()
+
+
+@pytest.mark.parametrize("options", [{"target": "cuda"}, {"opset": 9}])
+def test_other_targets_get_int8_weights_in_standard_ops(options):
+    image, x = C.input_variable((32, 2, 2), name="x"), noise(3, 32, 2, 2)
+    y = layer(C.reshape(residual_network(image), 64))
+    exact, model = C.convert(y), C.convert(y, quantize="int8", **options)
+    onnx.checker.check_model(model, full_check=True)
+    assert [opset.domain for opset in model.opset_import] == [""]
+    assert sum(tensor.data_type == tensor.INT8 for tensor in model.graph.initializer) == 2
+    assert 0 < error(frames(model, x), frames(exact, x)) < 0.02
+
+
+def test_a_table_too_large_to_restore_gives_the_same_rows(monkeypatch):
+    y = C.times(C.input_variable(100, is_sparse=True, name="x"), C.parameter(init=noise(100, WIDTH)))
+    restored, x = C.convert(y, quantize="int8"), np.eye(100, dtype=np.float32)
+    monkeypatch.setattr(products, "_MAX_RESTORED_CELLS", 0)
+    model = C.convert(y, quantize="int8")
+    assert model != restored
+    np.testing.assert_array_equal(frames(model, x), frames(restored, x))
 
 
 def test_an_embedding_table_shrinks_and_keeps_samples_apart():
