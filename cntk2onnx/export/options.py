@@ -34,6 +34,8 @@ class Options:
     streaming: bool = False
     training: bool = False
     """Training mode without gradients. Gradients imply it."""
+    saved_phase: bool = False
+    """Leave the learning phase of a Keras model as the graph holds it, as CNTK's `eval` does, whatever the mode."""
     optimize: bool = True
     inline_functions: bool = False
     target: str | None = None
