@@ -33,7 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-check", action="store_true", help="do not try the result on ONNX Runtime")
     add_export_flags(parser)
     group = parser.add_argument_group("quantization")
-    group.add_argument("--quantize", choices=("int8",), help="compute the large layers in int8, and report the error")
+    group.add_argument(
+        "--quantize", choices=("int8", "float16"), help="the type of the large layers; reports the error"
+    )
     group.add_argument(
         "--calibrate", metavar="DATA", help="typical inputs, as run takes them; convolutions stay in float without"
     )
@@ -64,9 +66,9 @@ def execute(arguments: argparse.Namespace) -> int:
     notes = [verdict] if verdict else []
     if arguments.quantize:
         # Only the float model can show that samples stay apart. Quantizing runs both, and compares them.
-        from cntk2onnx.quantize import quantize_int8
+        from cntk2onnx.quantize import quantize
 
-        model, report = quantize_int8(model, arguments.calibrate, streams)
+        model, report = quantize(model, options.resolved_target(), arguments.calibrate, streams)
         notes = [*(note.replace("Checked", "Checked in float", 1) for note in notes), *map(printable, report.lines())]
     written = write_onnx(model, path)
 

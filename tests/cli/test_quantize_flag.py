@@ -1,7 +1,7 @@
 import numpy as np
 
 from cntk2onnx import Session
-from cntk2onnx.quantize import MAX_SAMPLES
+from cntk2onnx.quantize.samples import MAX_SAMPLES
 from tests.plain_graphs import fed, times
 
 
@@ -10,7 +10,7 @@ def test_it_reports_on_the_start_of_the_users_data_or_on_made_up_data(cli, save,
     status, out, err = cli("convert", model, "--quantize", "int8")
     assert (status, err) == (0, "")
     assert "Checked in float" in out and "matrix products (1)" in out and "on made-up data" in out
-    assert Session(model.with_suffix(".onnx")).signature.mixes_batch
+    assert not Session(model.with_suffix(".onnx")).signature.mixes_batch
 
     (tmp_path / "data.ctf").write_text("|S0 3:1 |S1 0\n" * (MAX_SAMPLES + 50))
     status, out, _ = cli("convert", model, "--quantize=int8", "--calibrate", tmp_path / "data.ctf", "--stream=S0=x")
