@@ -26,6 +26,7 @@ from cntk2onnx.core.node import (
     size,
     symbol,
 )
+from cntk2onnx.core.origin import originating
 from cntk2onnx.core.primitives.index import (
     argmax,
     argmin,

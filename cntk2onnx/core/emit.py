@@ -30,6 +30,7 @@ from cntk2onnx.core.node import (
     topological,
 )
 from cntk2onnx.core.opsets import InexpressibleError, Operation, adapt
+from cntk2onnx.core.origin import current_origin, originating
 from cntk2onnx.core.target import Target
 from cntk2onnx.errors import GraphError
 
@@ -37,6 +38,7 @@ Emitted: TypeAlias = str | Node | tuple[str, ...]
 """The name of an ONNX value, a node to emit in its place, or the names of several results."""
 Argument: TypeAlias = str | Node | None
 Branch: TypeAlias = Callable[["Emitter"], Sequence[Node]]
+_LONGEST_NAME = 80
 
 
 @dataclass
@@ -70,8 +72,10 @@ class Shared:
     """Model-local functions other than our own domains', which are looked up by name."""
 
     def fresh(self, stem: str) -> str:
-        while (name := f"{stem}_{self.counts[stem]}") in self.taken:
+        name = stem
+        while name in self.taken:
             self.counts[stem] += 1
+            name = f"{stem}_{self.counts[stem] + 1}"
         self.taken.add(name)
         return name
 
@@ -79,6 +83,15 @@ class Shared:
 def tensor_type(dtype: DType, shape: Iterable[Dim], names: Mapping[Dim, str] | None = None) -> onnx.TypeProto:
     dims = [n if isinstance(n, int) else (names or {}).get(n) for n in shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(computed_as(dtype)), dims)
+
+
+def _origins_of_readers(order: Sequence[Node]) -> dict[Node, str]:
+    """For the nodes that have no origin of their own, that of the first node which reads them."""
+    found: dict[Node, str] = {}
+    for node in reversed(order):
+        if origin := node.origin or found.get(node):
+            found.update((x, origin) for x in node.inputs if not x.origin)
+    return found
 
 
 class Emitter:
@@ -106,10 +119,14 @@ class Emitter:
         if self.target.any_runtime and not domain and (replacement := adapt(self, operation)):
             return (self.name(replacement),)
         names = ["" if x is None else self.name(x) for x in operation.inputs]
-        results = [self.shared.fresh(op_type) for _ in range(outputs)]
+        results = [self._fresh(op_type) for _ in range(outputs)]
         label = f"{name} ({results[0]})" if name else results[0]
         self.graph.instructions.append(Instruction(op_type, names, results, attributes, domain, label))
         return tuple(results)
+
+    def _fresh(self, stem: str) -> str:
+        origin = current_origin()
+        return self.shared.fresh(f"{origin}/{stem}" if origin else stem)
 
     def custom(self, domain: str, op_type: str, *inputs: Argument, **attributes: Any) -> str:
         """Calls an op of one of our own domains."""
@@ -120,7 +137,7 @@ class Emitter:
 
     def refusal(self, need: str) -> InexpressibleError:
         """The error for a node that needs something which the target lacks."""
-        return InexpressibleError(need)
+        return InexpressibleError(need, current_origin())
 
     def known(self, value: Argument) -> Array | None:
         """The value, if it is a constant."""
@@ -138,15 +155,18 @@ class Emitter:
         """Emits `root`, and whatever it needs that this graph cannot see yet."""
         if isinstance(root.primitive, KnownValue):
             return self._initializer(root, root.primitive)
-        for node in topological([root], self._emitted):
+        order = topological([root], self._emitted)
+        readers = _origins_of_readers(order)
+        for node in order:
             if not (node.in_loop or node in self._emitted or isinstance(node.primitive, KnownValue)):
-                result = node.primitive.emit(self, node, *node.inputs)
-                self._emitted[node] = self.results(result) if isinstance(result, Node) else result
+                with originating(node.origin or readers.get(node)):
+                    result = node.primitive.emit(self, node, *node.inputs)
+                    self._emitted[node] = self.results(result) if isinstance(result, Node) else result
         return self._emitted[root]
 
     def _initializer(self, node: Node, primitive: KnownValue) -> str:
         if node not in self.shared.constants:
-            name = self.shared.constants[node] = self.shared.fresh(primitive.name or "constant")
+            name = self.shared.constants[node] = self._fresh(primitive.name[-_LONGEST_NAME:] or "constant")
             self.shared.initializers[name] = primitive.array
         return self.shared.constants[node]
 
@@ -226,7 +246,7 @@ class Emitter:
         return self.Reshape(parts, self.vector(shape), allowzero=1)
 
     def argument(self, kind: onnx.TypeProto) -> str:
-        name = self.shared.fresh("argument")
+        name = self._fresh("argument")
         self.graph.inputs.append((name, kind))
         return name
 

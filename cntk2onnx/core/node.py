@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from cntk2onnx.core.origin import current_origin, originating
 from cntk2onnx.errors import GraphError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ ARITHMETIC: dict[str, Callable[..., Node]] = {}
 
 
 class Node:
-    __slots__ = ("__weakref__", "array", "dtype", "in_loop", "inputs", "primitive", "shape")
+    __slots__ = ("__weakref__", "array", "dtype", "in_loop", "inputs", "origin", "primitive", "shape")
     __array_ufunc__ = None  # Makes `array * node` reach __rmul__.
 
     def __init__(self, primitive: Primitive, inputs: tuple[Node, ...], dtype: DType, shape: Shape) -> None:
@@ -84,6 +85,9 @@ class Node:
             not primitive.binds_carries and any(x.in_loop for x in inputs)
         )
         """Whether it depends on a carry that no loop has bound yet."""
+        self.origin = _origin(primitive, inputs)
+        """The label of the CNTK node that it was first made for, or "". It is None for a node made of constants
+        alone, which all conversions share, so that a label would leak from one file into the next."""
 
     @property
     def rank(self) -> int:
@@ -125,6 +129,14 @@ class Node:
 
     def __neg__(self) -> Node:
         return ARITHMETIC["negate"](self)
+
+
+def _origin(primitive: Primitive, inputs: tuple[Node, ...]) -> str | None:
+    inherited = "" if isinstance(primitive, Leaf | Weight) else None
+    for x in inputs:
+        if x.origin or inherited is None:
+            inherited = x.origin
+    return None if inherited is None else current_origin() or inherited
 
 
 @dataclass(frozen=True, eq=False)
@@ -336,7 +348,8 @@ def rebuild(
     for node in order:
         if node not in replaced:
             inputs = tuple(copies.get(x, x) for x in node.inputs)
-            copies[node] = rule(node, node if inputs == node.inputs else apply(node.primitive, inputs))
+            with originating(node.origin):
+                copies[node] = rule(node, node if inputs == node.inputs else apply(node.primitive, inputs))
     return copies
 
 
@@ -353,5 +366,6 @@ def redirect(roots: Sequence[Node], replaced: Mapping[Node, Node]) -> list[Node]
     for node in _post_order(roots, lambda _: False, lambda node: replaced.get(node, node).inputs):
         source = replaced.get(node, node)
         inputs = tuple(copies[x] for x in source.inputs)
-        copies[node] = source if inputs == source.inputs else apply(source.primitive, inputs)
+        with originating(node.origin):
+            copies[node] = source if inputs == source.inputs else apply(source.primitive, inputs)
     return [copies[root] for root in roots]

@@ -29,7 +29,7 @@ class InexpressibleError(UnsupportedError):
     """The target has no ops for some node."""
 
     def __init__(self, need: str, origin: str = "") -> None:
-        super().__init__(f"{origin or 'the graph'} needs {need}")
+        super().__init__(f"{f'the node {origin!r}' if origin else 'the graph'} needs {need}")
 
 
 @dataclass
