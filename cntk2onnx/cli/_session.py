@@ -22,9 +22,11 @@ def add_threads_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def converted_session(root: GraphFunction, options: Options, device: str, threads: int | None = None) -> Session:
-    """A session on the very file that `convert` would write."""
+    """A session on the very file that `convert` would write for the device."""
+    from cntk2onnx.execution.session import options_for
     from cntk2onnx.execution.stages import load_through_file
     from cntk2onnx.export.pipeline import export
     from cntk2onnx_runtime import Session
 
-    return Session.from_backend(load_through_file(export(root, options).model, device, threads), device)
+    model = export(root, options_for(device, options)).model
+    return Session.from_backend(load_through_file(model, device, threads), device)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cntk2onnx_runtime.errors import InputError
+from cntk2onnx_runtime.readings import can_be_ids, holds_ids
 from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array, SparseRows, offsets
 from cntk2onnx_runtime.values import PackedValue
@@ -23,13 +26,19 @@ class InputColumn:
     name: str
     entry: Entry
     holds_sequences: bool
+    holds_ids: bool = False
 
     @staticmethod
     def of(name: str, column_type: pa.DataType, entry: Entry) -> InputColumn:
         depth, leaf = 0, column_type
         while pa.types.is_list(leaf):
             depth, leaf = depth + 1, leaf.value_type
-        if _is_vector(leaf) or (pa.types.is_integer(leaf) and entry.encoding != "dense"):
+        # The rows are one dynamic axis. What the sizes leave in doubt is refused in `check`.
+        if pa.types.is_integer(leaf) and can_be_ids(entry, depth + (entry.layout != "static"), np.dtype(np.int64)):
+            if depth or not entry.keeps_sequences:
+                return InputColumn(name, entry, holds_sequences=depth > 0, holds_ids=True)
+            sample_depths = set()
+        elif _is_vector(leaf):
             sample_depths = {0}
         elif pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf):
             # A sample is nested like its shape, or flat, or a lone number.
@@ -37,18 +46,27 @@ class InputColumn:
             sample_depths -= set() if entry.shape else {1}
         else:
             sample_depths = set()
-        if entry.layout not in ("sequence", "packed") and depth in sample_depths:
+        if not entry.keeps_sequences and depth in sample_depths:
             return InputColumn(name, entry, False)
-        if entry.layout not in ("static", "batch") and depth - 1 in sample_depths:
+        if entry.dynamic_rank == 2 and depth - 1 in sample_depths:
             return InputColumn(name, entry, True)
-        wanted = "a sequence of samples" if entry.layout in ("sequence", "packed") else "a sample"
+        wanted = "a sequence of samples" if entry.keeps_sequences else "a sample"
         raise InputError(
             f"column {name!r} has the type {column_type}, but input {entry.name!r} takes {wanted} of shape "
-            f"{entry.shape}{'' if entry.encoding == 'dense' else ', and reads integers as token ids'}"
+            f"{entry.shape}{'' if entry.encoding == 'dense' else ', or a token id in place of each sample'}"
         )
 
+    def check(self, column: pa.Array) -> None:
+        """Refuses ids that could be samples as well. The more rows it sees, the sooner one of them ends the doubt."""
+        if self.holds_ids and self.holds_sequences and len(column):
+            with self._naming():
+                items, lengths = _unnest(column)
+                if lengths.min() == lengths.max():
+                    ids = _numbers(items)
+                    holds_ids(self.entry, (len(column), int(lengths[0])), ids.dtype, lambda: [ids], known_axes=1)
+
     def read(self, column: pa.Array) -> Any:
-        try:
+        with self._naming():
             if not self.holds_sequences:
                 samples = self._samples(column)
                 return samples if self.entry.layout != "static" or isinstance(samples, SparseRows) else samples[0]
@@ -56,6 +74,11 @@ class InputColumn:
             if not lengths.all():
                 raise ValueError("a sequence is empty; filter such rows out, or make them null")
             return PackedValue(self._samples(frames), lengths)
+
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
             raise InputError(f"column {self.name!r}, for input {self.entry.name!r}: {error}") from None
 
@@ -63,6 +86,8 @@ class InputColumn:
         entry, count = self.entry, len(column)
         if _is_vector(column.type):
             return _vectors(column, entry)
+        if self.holds_ids:
+            return SparseRows.one_hot(_numbers(column), entry.size or 0)
         shape = []
         while pa.types.is_list(column.type):
             column, sizes = _unnest(column)
@@ -70,8 +95,8 @@ class InputColumn:
                 raise ValueError(f"the samples differ in size: {np.array2string(distinct, threshold=8)}")
             shape.append(int(distinct[0]))
         numbers = _numbers(column)
-        if numbers.dtype.kind in "iu" and entry.encoding != "dense":
-            return numbers
+        if entry.encoding != "dense":
+            numbers = numbers.astype(entry.dtype, copy=False)  # So that the session cannot take them for ids.
         if len(shape) <= 1 and math.prod(shape) == entry.size:
             return numbers.reshape(count, *(size or 0 for size in entry.shape))
         if not entry.fits(tuple(shape)):

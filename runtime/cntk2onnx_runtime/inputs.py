@@ -8,12 +8,13 @@ import numpy as np
 
 from cntk2onnx_runtime.errors import InputError
 from cntk2onnx_runtime.lone_matrix import LoneMatrix
+from cntk2onnx_runtime.readings import holds_ids, is_padded, refuse_masked
 from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse, largest
-from cntk2onnx_runtime.values import BATCH_AXIS, PackedValue, is_resident, shape_of, to_array, unpad
+from cntk2onnx_runtime.values import BATCH_AXIS, PackedValue, as_lengths, is_resident, shape_of, to_array, unpad
 
 _HOST_ROWS, _LISTS = (np.ndarray, SparseRows), (list, tuple, np.ndarray)
-_INT32 = np.dtype(np.int32)
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _ORT_TYPES = {"float32": "tensor(float)", "float64": "tensor(double)"}
 
 
@@ -35,12 +36,18 @@ class Input:
         self._size = entry.size
         self._dense = entry.encoding == "dense"
         self._shortcut = LoneMatrix(entry) if entry.encoding == "sparse" else None
-        self._takes_sequences = entry.layout in ("frames", "sequence", "packed")
-        self._needs_sequences = entry.layout in ("sequence", "packed")
+        self._takes_sequences = entry.dynamic_rank == 2
+        self._needs_sequences = entry.keeps_sequences
+        self._has_time_axis = entry.layout in ("sequence", "uniform")
+        self._lengths_name = entry.tensors.get("lengths")
+        self._chunks = chunks
         self._takes_empty = chunks and self._needs_sequences
 
     def encode(self, value: Any, tensors: dict[str, Any]) -> tuple[int, Array | None]:
-        """Adds the input's tensors. Returns the number of rows and, if the value holds sequences, their lengths."""
+        """Adds the input's tensors. Returns the number of rows and, if the value holds sequences, their lengths.
+
+        In the `uniform` layout, sequences that differ in length come out padded, for the session to group.
+        """
         if self._shortcut and (encoded := self._shortcut.encode(value, tensors)):
             return encoded
         try:
@@ -51,8 +58,8 @@ class Input:
             ) from None
 
     def _encode(self, value: Any, tensors: dict[str, Any]) -> tuple[int, Array | None]:
-        layout, names = self.entry.layout, self.entry.tensors
-        if layout == "static":
+        names = self.entry.tensors
+        if self.entry.layout == "static":
             self._encode_static(value, tensors)
             return 1, None
         rows, padded, lengths = self._split(value)
@@ -63,6 +70,8 @@ class Input:
             if 0 in sizes and not self._takes_empty:
                 raise ValueError(f"sequence {sizes.index(0)} is empty")
             time = max(sizes)
+            if self._lengths_name:
+                tensors[self._lengths_name] = lengths
             if not time:
                 self._encode_no_frames(lengths, tensors)
                 return 0, lengths
@@ -73,32 +82,31 @@ class Input:
         if padded is not None:
             assert lengths is not None
             # A model may take the longest length from the time axis, so spare padding has to go.
-            if layout == "sequence" and self._dense and shape_of(padded)[1] == time:
-                tensors[names["values"]], tensors[names["lengths"]] = self._dense_tensor(padded, 2), lengths
+            if self._has_time_axis and self._dense and shape_of(padded)[1] == time:
+                tensors[names["values"]] = self._dense_tensor(padded, 2)
                 return sum(sizes), lengths
             rows = unpad(to_array(padded), lengths)
         count = (rows.shape if isinstance(rows, _HOST_ROWS) else shape_of(rows))[0]
         if not count:
             raise ValueError("the batch is empty")
         parts = self._encode_rows(rows)
-        if self._needs_sequences:
+        if self._has_time_axis:
             assert lengths is not None
-            tensors[names["lengths"]] = lengths
-            if layout == "sequence":
-                for key, part in parts.items():
-                    parts[key] = _padded(part, lengths, time)
+            for key, part in parts.items():
+                parts[key] = _padded(part, lengths, time)
         for key, part in parts.items():
             tensors[names[key]] = part
         return count, lengths
 
     def _encode_no_frames(self, lengths: Array, tensors: dict[str, Any]) -> None:
-        leading = (len(lengths), 0) if self.entry.layout == "sequence" else (0,)
+        leading = (len(lengths), 0) if self._has_time_axis else (0,)
         sample = {"dense": [n or 1 for n in self.entry.shape], "sparse": [1], "ids": []}[self.entry.encoding]
         for key, name in self.entry.tensors.items():
             dtype = self._dtype if key == "values" else np.int64
             tensors[name] = lengths if key == "lengths" else np.zeros((*leading, *sample), dtype)
 
     def _encode_static(self, value: Any, tensors: dict[str, Any]) -> None:
+        refuse_masked(value)
         if isinstance(value, PackedValue):
             value = value.data if value.dynamic_axes else value.held()[0]
         if self._dense and not is_sparse(value):
@@ -119,20 +127,66 @@ class Input:
         if type(value) is PackedValue:  # `isinstance` is slow for an abstract base's subclass.
             return self._split_packed(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return self._split_tensor(np.asarray(value), value.shape, value.dtype.kind)  # Not as an np.matrix.
+            if type(value) is not np.ndarray:
+                refuse_masked(value)
+                value = np.asarray(value)
+            return self._split_tensor(value, value.shape, value.dtype)
         if is_sparse(value):
             rows, _ = self._whole_samples(SparseRows.of(value), None)
             return rows, None, np.array([len(rows)], np.int64) if self._needs_sequences else None
-        if isinstance(value, tuple) and _is_padded_pair(value):
-            value = PackedValue.from_padded(*value)
+        if isinstance(value, tuple) and len(value) == 2:
+            return self._split_pair(*value)
         if isinstance(value, PackedValue):
             return self._split_packed(value)
         if isinstance(value, _LISTS):
             return self._split_list(value)
         if is_resident(value):
-            return self._split_tensor(value, shape_of(value), "i" if "int" in value.data_type() else "f")
+            return self._split_tensor(value, shape_of(value), _INT64 if "int" in value.data_type() else self._dtype)
         array = np.asarray(value)
-        return self._split_tensor(array, array.shape, array.dtype.kind)
+        return self._split_tensor(array, array.shape, array.dtype)
+
+    def _split_pair(self, data: Any, second: Any) -> tuple[Any, Any, Array | None]:
+        """Data with its lengths, data with CNTK's start flags, or just a batch of two."""
+        if second is None:
+            return self._split(data)
+        refuse_masked((data, second))
+        extra = np.empty(0) if is_sparse(second) or is_resident(second) else np.asarray(second)
+        if extra.dtype.kind == "b":
+            return self._split_flagged(data, extra)
+        if extra.ndim != 1 or extra.dtype.kind not in "iu":
+            return self._split_list([data, second])
+        if is_sparse(data):
+            return self._split_packed(PackedValue(data, extra))
+        resident = is_resident(data)
+        data = data if resident else np.asarray(data)
+        shape, lengths = shape_of(data), as_lengths(extra)
+        if len(shape) < 2:
+            if not self._takes_sequences:
+                return self._split_list([data, second])
+            raise ValueError(
+                "the pair could be frames with their lengths, or a batch of two; "
+                "give the first as PackedValue(frames, lengths), and the second as a list"
+            )
+        padded = resident or is_padded(self.entry, shape, data.dtype, lambda: [data], lengths)
+        return self._split_packed((PackedValue.from_padded if padded else PackedValue)(data, lengths))
+
+    def _split_flagged(self, data: Any, starts: Array) -> tuple[Any, Any, Array | None]:
+        """As in CNTK, the flags make each item of `data` a sequence, even if it is a row of one array."""
+        if starts.ndim != 1:
+            raise ValueError("a mask is not taken; give padded data with its lengths, as (padded, mask.sum(axis=1))")
+        if not self._takes_sequences:
+            raise ValueError("start flags are for an input with a sequence axis")
+        if self._chunks or not starts.all():
+            raise ValueError(
+                "start flags cannot continue a sequence here; a stream of a model converted with --streaming "
+                "continues all of its sequences until it is reset"
+            )
+        rows, padded, lengths = self._split(list(data) if isinstance(data, np.ndarray) else data)
+        if lengths is None:
+            lengths = np.ones(shape_of(rows)[0], np.int64)
+        if len(lengths) != len(starts):
+            raise ValueError(f"there are {len(starts)} start flags for {len(lengths)} sequences")
+        return rows, padded, lengths
 
     def _split_packed(self, value: PackedValue) -> tuple[Any, Any, Array | None]:
         rows, padded = value.held()
@@ -145,13 +199,11 @@ class Input:
             lengths = None
         return rows, padded, lengths
 
-    def _split_tensor(self, tensor: Any, shape: tuple[int, ...], kind: str) -> tuple[Any, Any, Array | None]:
+    def _split_tensor(self, tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, Any, Array | None]:
         """As in CNTK, an array that lacks dynamic axes lacks the outer ones: it is one sequence, or one sample."""
         leading = len(shape) - self._rank
-        if not self._dense and kind in "iu" and len(shape) <= 1 + self._takes_sequences:
+        if not self._dense and holds_ids(self.entry, shape, dtype, lambda: [to_array(tensor)]):
             leading = len(shape)
-            if shape[1:] == self.entry.shape:
-                self._refuse_if_one_hot(to_array(tensor))
         elif len(shape) == 1 and self.entry.shape == (1,):
             leading = 1
         if leading == 2 and (self._takes_sequences or shape[1] == 1):
@@ -169,13 +221,14 @@ class Input:
         if is_sparse(items[0]):
             rows, lengths = self._whole_samples(*SparseRows.stack(items))
             return rows, None, lengths
+        refuse_masked(items)
         first = np.asarray(items[0])
         if not first.ndim or not self._takes_sequences:
             samples = np.asarray(items)
             if samples.ndim == self._rank + 2 and samples.shape[1] == 1:
                 samples = samples[:, 0]
             if self._rank or not self._needs_sequences:
-                return self._split_tensor(samples, samples.shape, samples.dtype.kind)
+                return self._split_tensor(samples, samples.shape, samples.dtype)
         else:
             sizes = list(map(len, items))
             lengths = np.array(sizes, np.int64)
@@ -188,17 +241,12 @@ class Input:
             ids = first.ndim == 1 and not self._dense and first.dtype.kind in "iu"
             if ids or first.ndim > self._rank or (self.entry.shape == (1,) and max(sizes) > 1):
                 frames = first if len(items) == 1 else np.asarray(np.concatenate(items))
-                if ids and first.shape == self.entry.shape and (lengths == len(first)).all():
-                    self._refuse_if_one_hot(frames)
-                return frames, None, lengths
+                # Lists of unequal length can be nothing but ids.
+                if not ids or min(sizes) < max(sizes):
+                    return frames, None, lengths
+                if holds_ids(self.entry, (len(sizes), sizes[0]), frames.dtype, lambda: [frames]):
+                    return frames, None, lengths
         return np.asarray(items), None, np.ones(len(items), np.int64) if self._needs_sequences else None
-
-    def _refuse_if_one_hot(self, integers: Array) -> None:
-        if ((integers == 0) | (integers == 1)).all():
-            raise ValueError(
-                f"rows of {self._size} integers, all 0 or 1, could be one-hot samples or sequences of token ids; "
-                "give one-hot samples as floats, or ids as PackedValue(ids, lengths)"
-            )
 
     def _whole_samples(self, rows: SparseRows, lengths: Array | None) -> tuple[SparseRows, Array | None]:
         """A matrix has a row per flattened sample or, as CNTK has it, rows as wide as the sample's last axis."""
@@ -294,13 +342,6 @@ def _padded(frames: Any, lengths: Array, time: int) -> Array:
         return array.reshape(len(lengths), time, *array.shape[1:])
     positions: Array = (lengths.cumsum() - lengths)[:, None] + np.arange(time)
     return np.asarray(array.take(positions, axis=0, mode="clip"))
-
-
-def _is_padded_pair(value: tuple[Any, ...]) -> bool:
-    """Two sequences would have as many axes as each other."""
-    if len(value) != 2 or is_sparse(value[0]):
-        return False
-    return (is_resident(value[0]) or np.ndim(value[0]) > 1) and np.ndim(value[1]) == 1
 
 
 def _check_range(indices: Array, size: int) -> None:

@@ -26,7 +26,7 @@ class LoneMatrix:
 
     def __init__(self, entry: Entry) -> None:
         self._names, self._width, self._dtype = entry.tensors, [entry.size], np.dtype(entry.dtype)
-        self._padded = entry.layout == "sequence"
+        self._padded = entry.layout in ("sequence", "uniform")
         self._bare, self._listed = entry.layout in ("batch", "frames"), entry.layout not in ("static", "batch")
 
     def encode(self, value: Any, tensors: dict[str, Any]) -> tuple[int, Array | None] | None:

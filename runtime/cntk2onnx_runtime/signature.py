@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from cntk2onnx_runtime.errors import SetupError
 
@@ -40,10 +40,19 @@ class Entry:
     sequence_length: int | None = None
     """The only length that its sequences can have, if the time axis was fixed."""
 
+    def __post_init__(self) -> None:
+        if self.layout not in get_args(Layout) or self.encoding not in get_args(Encoding):
+            raise ValueError(f"{self.name!r} has the unknown layout or encoding {self.layout!r}, {self.encoding!r}")
+
     @property
     def keeps_sequences(self) -> bool:
         """Whether the file tells its sequences apart, which it does not where each frame is just a row."""
         return self.layout in ("sequence", "packed", "uniform")
+
+    @property
+    def dynamic_rank(self) -> int:
+        """How many dynamic axes the CNTK variable has: none, the batch axis, or a sequence axis as well."""
+        return 0 if self.layout == "static" else 1 if self.layout == "batch" else 2
 
     @property
     def is_carried(self) -> bool:

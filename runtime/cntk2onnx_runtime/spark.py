@@ -49,6 +49,8 @@ def score(
         threads: Threads of each call. Spark runs a task on every core already.
     """
     signature = Session(model).signature
+    if signature.batch_size == 1:
+        batch_size = min(batch_size, 1)
     _check_rows_are_independent(signature, batch_size)
     sources = _input_columns(frame, given_by_caller(signature.inputs), inputs or {})
     targets = _output_columns(frame, given_by_caller(signature.outputs), outputs, sources)
@@ -82,6 +84,8 @@ class Scorer:
         columns = list(columns)
         present = reduce(pc.and_, (column.is_valid() for column in columns))
         columns = [column.filter(present) for column in columns]
+        for source, column in zip(self.sources, columns, strict=True):
+            source.check(column)
         parts = [pa.array([], self.type)]
         for start in range(0, len(columns[0]), self.batch_size):
             batch = zip(self.sources, (column.slice(start, self.batch_size) for column in columns), strict=True)
@@ -133,9 +137,7 @@ def _output_columns(
     axes = {source.entry.axis for source in sources if source.holds_sequences}
     by_name = {entry.name: entry for entry in entries}
     return [
-        OutputColumn(
-            column, by_name[name], by_name[name].layout in ("sequence", "packed") or by_name[name].axis in axes
-        )
+        OutputColumn(column, by_name[name], by_name[name].keeps_sequences or by_name[name].axis in axes)
         for name, column in chosen.items()
     ]
 

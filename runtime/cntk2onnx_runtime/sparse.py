@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 
@@ -78,6 +78,14 @@ class SparseRows:
     def from_dense(matrix: Array) -> SparseRows:
         rows, columns = np.nonzero(matrix)
         return SparseRows(np.bincount(rows, minlength=len(matrix)), columns, matrix[rows, columns], matrix.shape[1])
+
+    @staticmethod
+    def one_hot(ids: ArrayLike, width: int) -> SparseRows:
+        """A row for each token id."""
+        indices = np.asarray(ids)
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            raise ValueError(f"token ids are a flat list of integers, not {indices.dtype} of shape {indices.shape}")
+        return SparseRows(np.ones(len(indices), np.int64), indices, np.ones(len(indices), np.float32), width)
 
     @cached_property
     def indptr(self) -> Array:

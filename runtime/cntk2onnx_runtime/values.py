@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cntk2onnx_runtime.errors import InputError
+from cntk2onnx_runtime.readings import refuse_masked
 from cntk2onnx_runtime.sparse import Array, SparseRows, is_sparse, largest, offsets
 
 BATCH_AXIS = "defaultBatchAxis"
@@ -87,6 +88,7 @@ class PackedValue(Sequence[Any]):
         """Packs a list of [time, ...] arrays or of sparse matrices."""
         if len(sequences) and is_sparse(sequences[0]):
             return PackedValue(*SparseRows.stack(sequences), read_only=read_only)
+        refuse_masked(sequences)
         return PackedValue(np.concatenate(sequences), [len(each) for each in sequences], read_only=read_only)
 
     @staticmethod
@@ -298,11 +300,13 @@ def _frozen(array: Array) -> Array:
 def _as_tensor(value: Any) -> Any:
     if is_sparse(value):
         return SparseRows.of(value)
+    refuse_masked(value)
     return value if is_resident(value) else np.asarray(value)
 
 
 def as_lengths(lengths: ArrayLike) -> Array:
     """Always a copy: the caller's array may change after it has been checked."""
+    refuse_masked(lengths)
     given = np.asarray(lengths)
     if given.ndim != 1 or (given.size and (given.dtype.kind not in "iu" or given.astype(np.int64).min() < 0)):
         raise InputError(f"lengths must be a list of whole numbers, none negative, not {np.array2string(given)}")

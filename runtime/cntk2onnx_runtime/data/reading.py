@@ -40,18 +40,21 @@ def match_streams(data: DataFile, entries: Sequence[Entry], aliases: Mapping[str
     """The stream for each entry, by the entry's name. `aliases` gives streams by an entry's name or id.
 
     Other entries take the stream with their name or id. A model's only input takes a file's only stream.
+    An alias for `NAME.lengths` names the array that holds an input's lengths, and is passed on under that key.
     """
     aliases = aliases or {}
     known = {key for entry in entries for key in (entry.name, entry.id)}
+    lengths_keys = {f"{entry.name}.lengths" for entry in entries if isinstance(data, ArrayFile)} - known
     inputs = quoted(entry.name for entry in entries)
     for target, stream in aliases.items():
-        if target not in known:
+        if target not in known | lengths_keys:
             raise DataError(f"there is no input {target!r} for the stream {stream!r}; the model takes {inputs}")
         if stream not in data.names:
             raise DataError(f"{data.path} has no stream {stream!r}; it has {quoted(data.names)}")
-    if len(entries) == len(data.names) == 1:
-        return {entries[0].name: data.names[0]}
-    streams = {}
+    streams = {key: stream for key, stream in aliases.items() if key in lengths_keys}
+    others = [name for name in data.names if name not in streams.values()]
+    if len(entries) == len(others) == 1:
+        return streams | {entries[0].name: others[0]}
     for entry in entries:
         candidates = (aliases.get(entry.name), aliases.get(entry.id), entry.name, entry.id)
         if found := next((name for name in candidates if name in data.names), None):

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from cntk2onnx_runtime.data.batches import Batch, rebatch
+from cntk2onnx_runtime.data.lost_frames import refuse_lost_frames
 from cntk2onnx_runtime.data.text_block import TextBlock
 from cntk2onnx_runtime.errors import DataError
 from cntk2onnx_runtime.signature import Entry
@@ -50,11 +51,7 @@ class TextFile:
 
     def read(self, entries: Sequence[Entry], streams: Mapping[str, str], batch_size: int) -> Iterator[Batch]:
         readers = {entry.name: _StreamReader(streams[entry.name], entry, self.path) for entry in entries}
-        pieces = (
-            Batch({name: reader.read(part) for name, reader in readers.items()}, part.ids, part.progress)
-            for part in self._remaining
-        )
-        return rebatch(pieces, batch_size)
+        return rebatch((_batch_of(part, readers) for part in self._remaining), batch_size)
 
     def _blocks(self) -> Iterator[_Sequences]:
         text, line, done, count = b"", 1, 0, 0
@@ -88,6 +85,14 @@ class TextFile:
                 yield _Sequences(block, first_lines, line_count, ids, 1 if at_end else done / max(self._size, done))
 
 
+def _batch_of(sequences: _Sequences, readers: Mapping[str, _StreamReader]) -> Batch:
+    block, line_count = sequences.block, sequences.line_count
+    fields = {reader.stream: block.fields_of(reader.stream, line_count) for reader in readers.values()}
+    values = {name: reader.read(sequences, fields[reader.stream]) for name, reader in readers.items()}
+    refuse_lost_frames(block, fields, sequences.first_lines, line_count)
+    return Batch(values, sequences.ids, sequences.progress)
+
+
 class _StreamReader:
     """Reads one stream as the values of one entry. Its first samples tell whether it is dense or sparse."""
 
@@ -95,19 +100,18 @@ class _StreamReader:
         if entry.layout == "static" or entry.shape.count(None) > 1:
             fault = "has no batch axis" if entry.layout == "static" else "has more than one free dimension"
             raise DataError(f"{path}: CNTK Text Format cannot hold {entry.name!r}, which {fault}; use an .npz file")
-        self._stream, self._entry = stream, entry
+        self.stream, self._entry = stream, entry
         self._width = math.prod(size for size in entry.shape if size is not None)
         self._shape = [-1 if size is None else size for size in entry.shape]
         self._sparse: bool | None = None
 
-    def read(self, sequences: _Sequences) -> Any:
+    def read(self, sequences: _Sequences, fields: Array) -> Any:
         block, entry = sequences.block, self._entry
-        fields = block.fields_of(self._stream, sequences.line_count)
         firsts = np.searchsorted(block.field_lines[fields], sequences.first_lines)
         lengths = np.diff(firsts, append=len(fields))
         if not lengths.all():
             line = sequences.first_lines[lengths.argmin()]
-            raise block.error(line, f"the sequence that starts here has no stream {self._stream!r}")
+            raise block.error(line, f"the sequence that starts here has no stream {self.stream!r}")
         if entry.layout == "batch" and (lengths > 1).any():
             line = block.field_lines[fields[firsts[lengths > 1][0] + 1]]
             raise block.error(line, f"{entry.name!r} has no sequence axis, but this is a second sample of its sequence")
@@ -115,9 +119,9 @@ class _StreamReader:
             self._look_at_first(block, fields)
         rows: Any
         if self._sparse:
-            rows = block.sparse(fields, self._stream, self._width, entry.dtype)
+            rows = block.sparse(fields, self.stream, self._width, entry.dtype)
         else:
-            rows = block.dense(fields, self._stream, self._width, entry.dtype).reshape(len(fields), *self._shape)
+            rows = block.dense(fields, self.stream, self._width, entry.dtype).reshape(len(fields), *self._shape)
         return rows if entry.layout == "batch" else PackedValue(rows, lengths)
 
     def _look_at_first(self, block: TextBlock, fields: Array) -> None:

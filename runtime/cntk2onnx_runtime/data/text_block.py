@@ -72,6 +72,17 @@ class TextBlock:
         text = self._text.tobytes()
         return [_decode(name) for name in dict.fromkeys(text[start:end] for start, end in bounds)]
 
+    def is_comment(self, fields: Array) -> Array:
+        return np.asarray(self._initials[fields] == _COMMENT)
+
+    def names_of(self, fields: Array) -> tuple[list[str], Array]:
+        """The distinct names of the fields, cut off at `WIDEST` bytes, and which of them each field has."""
+        starts, ends = self._bounds.take(self._names[fields], axis=0).T
+        places = np.arange(min(int((ends - starts).max()), WIDEST))
+        letters = self._text[starts[:, None] + places] * (places < (ends - starts)[:, None])
+        names, numbers = np.unique(letters.view(f"S{len(places)}").ravel(), return_inverse=True)
+        return [_decode(name) for name in names.tolist()], numbers
+
     def fields_of(self, stream: str, line_count: int) -> Array:
         """The stream's fields in the first `line_count` lines."""
         name = stream.encode(errors="surrogateescape")

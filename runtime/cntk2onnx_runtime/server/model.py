@@ -20,7 +20,7 @@ from cntk2onnx_runtime.sparse import Array, SparseRows, largest
 from cntk2onnx_runtime.values import PackedValue, pad, unpad
 
 Tensors = dict[str, Array]
-_LEADING_AXES = {"static": 0, "batch": 1, "frames": 1, "packed": 1, "sequence": 2}
+_LEADING_AXES = {"static": 0, "batch": 1, "frames": 1, "packed": 1, "sequence": 2, "uniform": 2}
 _UNKNOWN_WIDTH = 2**63 - 1
 # A padded file and sparse tables give every request the size of the largest, so large ones share a call with few.
 _MAX_SHARED_FRAMES, _MAX_SHARED_SLOTS = 8192, 2**20
@@ -34,7 +34,7 @@ class Job:
     counts: dict[str | None, int]
     """The rows on each axis in the `frames` layout, and under None the batch size."""
     kind: Hashable
-    """The sizes of free dimensions. Only jobs of one kind can be joined."""
+    """The sizes of free dimensions, and of a portable file's time axes. Only jobs of one kind can be joined."""
     extent: Extent
 
 
@@ -85,7 +85,8 @@ class ServedModel:
             for entry in self._inputs
             if entry.encoding == "dense"
         )
-        return Job(values, counts, kind, extent)
+        times = tuple(values[entry.name].shape[1] for entry in self._inputs if entry.layout == "uniform")
+        return Job(values, counts, (kind, times), extent)
 
     def fits_one_call(self, extent: Extent) -> bool:
         return (
@@ -116,13 +117,20 @@ class ServedModel:
         try:
             if len({part.shape for part in parts.values()}) > 1:
                 raise ValueError("its values and indices differ in shape")
-            if lengths is not None and entry.layout == "sequence":
+            if entry.layout == "uniform":
+                batch, time = next(iter(parts.values())).shape[:2]
+                lengths = np.broadcast_to(time, batch)
+                if not time:
+                    raise ValueError("its sequences are empty")
+            if lengths is not None and _LEADING_AXES[entry.layout] == 2:
                 parts = {key: _without_padding(part, lengths) for key, part in parts.items()}
             rows: Array | SparseRows
             if entry.encoding == "sparse":
                 rows = _sparse_rows(parts["indices"], parts["values"], entry.size or _UNKNOWN_WIDTH)
+            elif entry.encoding == "ids":  # Plain integers could happen to have the shape of a sample.
+                rows = SparseRows.one_hot(parts["indices"], entry.size or _UNKNOWN_WIDTH)
             else:
-                (rows,) = parts.values()
+                rows = parts["values"]
             return rows if lengths is None else PackedValue(rows, lengths)
         except ValueError as error:
             raise RefusalError(f"input {entry.name!r}: {error}") from None
@@ -134,7 +142,9 @@ def _axis(entry: Entry) -> str | None:
 
 def _specs(entries: Iterable[Entry], batch_size: int | None) -> Iterator[TensorSpec]:
     for entry in entries:
-        leading = (None if entry.layout == "packed" else batch_size, None)[: _LEADING_AXES[entry.layout]]
+        leading = (None if entry.layout == "packed" else batch_size, entry.sequence_length)[
+            : _LEADING_AXES[entry.layout]
+        ]
         sample = {"dense": entry.shape, "sparse": (None,), "ids": ()}[entry.encoding]
         for key, name in entry.tensors.items():
             shape = (batch_size,) if key == "lengths" else (*leading, *sample)
@@ -155,5 +165,5 @@ def _tensors(entry: Entry, value: Any, start: int, stop: int) -> Tensors:
     if not isinstance(value, PackedValue):
         return {entry.tensors["values"]: value[start:stop]}
     frames, lengths = value.frames_of(start, stop), np.array(value.lengths[start:stop])
-    values = pad(frames, lengths) if entry.layout == "sequence" else frames
-    return {entry.tensors["values"]: values, entry.tensors["lengths"]: lengths}
+    parts = {"values": pad(frames, lengths) if _LEADING_AXES[entry.layout] == 2 else frames, "lengths": lengths}
+    return {name: parts[key] for key, name in entry.tensors.items()}
