@@ -32,6 +32,8 @@ class Options:
     sequence_length: int | Mapping[str, int] | None = None
     """For all sequence axes, or by the name or id of an input on each."""
     streaming: bool = False
+    continuing: bool = False
+    """For `eval` and training with CNTK's start flags: each PastValue can go on from the previous call."""
     training: bool = False
     """Training mode without gradients. Gradients imply it."""
     saved_phase: bool = False
