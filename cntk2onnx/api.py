@@ -16,19 +16,19 @@ from cntk2onnx.execution.program import prepare
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.options import Selector as PlainSelector
 from cntk2onnx.export.pipeline import export
-from cntk2onnx.formats.load import read_model
+from cntk2onnx.formats.load import ModelBytes, ModelSource, read_model
 from cntk2onnx.graph.edit import combine
 from cntk2onnx.graph.handle import Handle, node_of, variable_behind, variables_behind
 from cntk2onnx.graph.model import GraphFunction
 from cntk2onnx.lowering.selection import ALL_PARAMETERS
 
 T = TypeVar("T")
-Model = str | os.PathLike[str] | GraphFunction | Handle
+Model = ModelSource | GraphFunction | Handle
 Selector = PlainSelector | Handle
 
 
 def root_of(model: Model) -> GraphFunction:
-    if isinstance(model, str | os.PathLike):
+    if isinstance(model, str | os.PathLike | ModelBytes):
         return read_model(model)
     if isinstance(model, GraphFunction):
         return model
@@ -78,7 +78,7 @@ def convert(
     """Converts a CNTK model, and writes the result to `path` if there is one. Variables are selected by name or id.
 
     Args:
-        model: A file in either of CNTK's formats, or a graph built or loaded in Python.
+        model: A file in either of CNTK's formats, its bytes, or a graph built or loaded in Python.
         outputs: What to compute, in this order. The default is the model's predictions.
         gradients: Parameters or inputs, or "all" for all parameters. The graph then runs in training mode, takes a
             gradient for the first output, and also returns the gradient of each of these.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from pathlib import Path
+from typing import BinaryIO
 
 from cntk2onnx.collector import paused_collection
 from cntk2onnx.errors import FormatError
@@ -13,6 +15,9 @@ from cntk2onnx.formats.v2 import reader as v2
 from cntk2onnx.formats.v2.dictionary import read_dictionary
 from cntk2onnx.formats.v2.dictionary_schema import LARGE_MAGIC
 from cntk2onnx.graph.model import GraphFunction
+
+ModelBytes = bytes | bytearray | memoryview
+ModelSource = str | os.PathLike[str] | ModelBytes
 
 _HEAD_BYTES = 4096
 
@@ -46,34 +51,41 @@ _OTHER_FILES = {
 
 
 @paused_collection()
-def read_model(path: str | os.PathLike[str]) -> GraphFunction:
-    """Returns the root function of the CNTK model at `path`, or raises FormatError."""
+def read_model(source: ModelSource) -> GraphFunction:
+    """Returns the root function of a CNTK model, given as a path or as the file's content, or raises FormatError."""
     try:
-        return _read(Path(path))
+        with _open(source) as file:
+            return _read(file)
     except FormatError as error:
-        raise FormatError(f"{os.fspath(path)}: {error}") from None
+        label = "the given bytes" if isinstance(source, ModelBytes) else os.fspath(source)
+        raise FormatError(f"{label}: {error}") from None
 
 
-def is_onnx(path: str | os.PathLike[str]) -> bool:
-    """Whether the file starts as an ONNX model does. Anything else is for `read_model` to load or explain."""
-    return Path(path).is_file() and _ONNX.match(_head(Path(path))) is not None
+def is_onnx(source: ModelSource) -> bool:
+    """Whether it starts as an ONNX model does. Anything else is for `read_model` to load or explain."""
+    if not isinstance(source, ModelBytes) and not Path(source).is_file():
+        return False
+    with _open(source) as file:
+        return _ONNX.match(file.read(_HEAD_BYTES)) is not None
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
-
-
-def _read(path: Path) -> GraphFunction:
+def _open(source: ModelSource) -> BinaryIO:
+    if isinstance(source, ModelBytes):
+        return io.BytesIO(source)
+    path = Path(source)
     if path.exists() and not path.is_file():
         raise FormatError(f"not a CNTK model, but {'a directory' if path.is_dir() else 'a device or a pipe'}")
-    head = _head(path)
+    return path.open("rb")
+
+
+def _read(file: BinaryIO) -> GraphFunction:
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
     try:
         if head.startswith(_LEGACY_MAGIC):
-            return legacy.read(path.read_bytes())
+            return legacy.read(file.read())
         if head.startswith(LARGE_MAGIC) or _DICTIONARY.match(head):
-            with path.open("rb") as file:
-                return v2.build_graph(read_dictionary(file))
+            return v2.build_graph(read_dictionary(file))
     except FormatError:
         _refuse_text_copy(head)
         raise

@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cntk2onnx.api import convert
 from cntk2onnx.errors import FormatError
 from cntk2onnx.formats.load import is_onnx, read_model
 from cntk2onnx.formats.v2.dictionary_writer import write_dictionary
 from tests.formats.v2_files import recurrent_model
+from tests.recorded import CASES, EXAMPLE
 
 
 def serialized(dictionary):
@@ -103,3 +105,14 @@ def test_a_shortened_file_never_loads(path, length):
     path.write_bytes(MODEL[:length])
     with pytest.raises(FormatError):
         read_model(path)
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+@pytest.mark.parametrize("path", [EXAMPLE / "model.cntk", next(CASES.glob("files/legacy*/model.*"))])
+def test_a_model_can_be_given_as_bytes(path, kind):
+    assert convert(kind(path.read_bytes())) == convert(path)
+
+
+def test_bytes_that_are_no_model_are_described():
+    with pytest.raises(FormatError, match="the given bytes: not a CNTK model, but a text file"):
+        read_model(b"model.cntk")

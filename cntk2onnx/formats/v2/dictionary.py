@@ -27,7 +27,7 @@ MAX_ELEMENTS = 2**48
 
 
 def read_dictionary(file: BinaryIO) -> dict[str, Any]:
-    """Reads a whole file on disk. At most two copies of its numbers are in memory at any time."""
+    """Reads a whole file, on disk or in memory. At most two copies of its numbers are in memory at any time."""
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     header = file.read(schema.LARGE_HEADER.size)
@@ -55,7 +55,8 @@ def read_dictionary(file: BinaryIO) -> dict[str, Any]:
 def _parse(file: BinaryIO, length: int) -> Any:
     """Parses the next bytes through a mapping, which spares a copy of the weights and is gone on return."""
     start = file.tell()
-    content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[start : start + length]
+    whole = file.getvalue() if isinstance(file, io.BytesIO) else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    content = memoryview(whole)[start : start + length]
     file.seek(start + length)
     try:
         return schema.DictionaryMessage.FromString(content)

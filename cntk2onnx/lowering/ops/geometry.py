@@ -10,9 +10,13 @@ from cntk2onnx import core
 from cntk2onnx.core import Dim, Shape
 from cntk2onnx.core.primitives.windows import Window, Windows, not_negative
 from cntk2onnx.errors import GraphError
+from cntk2onnx.graph.axis import INFERRED
 from cntk2onnx.lowering.ops.context import Call
 
 T = TypeVar("T")
+
+_PAST_ANY_AXIS = 2**30
+"""CNTK reads a stride of -1, which its Caffe importer saves for the channels, as unsigned. So one window fits."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def slidings(call: Call, sizes: Shape, window_rank: int) -> list[Sliding]:
     rank = len(sizes)
     columns = [
         sizes,
-        per_axis(call["strides"], window_rank, [1] * rank),
+        per_axis([_PAST_ANY_AXIS if n == INFERRED else n for n in call["strides"]], window_rank, [1] * rank),
         per_axis(call.get("dilation", [1]), window_rank, [1] * rank),
         per_axis(call["autoPadding"], window_rank, [False] * rank),
         per_axis(call["lowerPad"], window_rank, [0] * rank),
