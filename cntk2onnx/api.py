@@ -71,7 +71,7 @@ def convert(
     inline_functions: bool = False,
     target: Literal["onnxruntime", "cuda", "portable"] | None = None,
     opset: int | None = None,
-    quantize: Literal["int8"] | None = None,
+    quantize: Literal["int8", "float16"] | None = None,
     calibrate: str | os.PathLike[str] | None = None,
     streams: Mapping[str, str] | None = None,
 ) -> onnx.ModelProto:
@@ -97,8 +97,8 @@ def convert(
         inline_functions: Use no model-local functions, for runtimes that lack them.
         target: Where the file will run. The default is tuned for ONNX Runtime on a CPU, and right on any provider.
         opset: The ONNX opset, from 9 up. It implies the portable target, whose default is 15.
-        quantize: Compute the large layers in int8. The result's `doc_string` says how far the outputs moved.
-        calibrate: With `quantize`, a data file of typical inputs. Convolutions stay in float without it.
+        quantize: Compute the large layers in this type. The result's `doc_string` says how far the outputs moved.
+        calibrate: With `quantize`, a data file of typical inputs. int8 convolutions stay in float without it.
         streams: The stream or array of that file for an input, by the input's name, where the two differ.
     """
     options = Options(
@@ -126,9 +126,9 @@ def convert(
         refuse_to_overwrite(model, path, calibrate)
     result = export(root_of(model), options).model
     if quantize:
-        from cntk2onnx.quantize import quantize_int8
+        from cntk2onnx.quantize import quantize as quantized
 
-        result, report = quantize_int8(result, calibrate, streams)
+        result, report = quantized(result, options.resolved_target(), calibrate, streams)
         for warning in report.warnings:
             warnings.warn(warning, stacklevel=2)
     if path is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -35,7 +36,28 @@ class Tag(enum.Enum):
     OUTPUT = "output"
 
 
-@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class Resident(abc.ABC):
+    """A stored value that training keeps in ONNX Runtime's memory, which may be a GPU's."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def read(self) -> NDArray[Any]:
+        """The value as an array that will never change."""
+
+
+class _Value:
+    """The field `value`. It makes an array of a resident value only when someone asks for it."""
+
+    def __get__(self, variable: GraphVariable | None, owner: object = None) -> NDArray[Any] | None:
+        content = None if variable is None else variable.content
+        return content.read() if isinstance(content, Resident) else content
+
+    def __set__(self, variable: GraphVariable, value: NDArray[Any] | None) -> None:
+        variable.content = value
+
+
+@dataclass(eq=False, repr=False)
 class GraphVariable:
     """A leaf, or one output of `owner`. Files store no types for outputs, so those start as None (unknown)."""
 
@@ -49,7 +71,9 @@ class GraphVariable:
     """Empty, the batch axis, or the batch axis and then a sequence axis."""
     is_sparse: bool = False
     needs_gradient: bool = False
-    value: NDArray[Any] | None = None
+    value: _Value = _Value()
+    content: NDArray[Any] | Resident | None = field(init=False)
+    """What `value` is read from."""
     owner: GraphFunction | None = None
     tags: frozenset[Tag] = frozenset()
     initializer: Callable[[tuple[int, ...]], NDArray[Any]] | None = None

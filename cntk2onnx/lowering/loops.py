@@ -130,7 +130,7 @@ class _Recurrence:
                         f"its state grows from {core.describe(shapes[step])} to {core.describe(update.shape)}"
                     )
                 updates.append(delay.update(frames))
-        with walk.blame(self.delays[0]):
+        with walk.blame(self.delays[0]), core.originating(walk.origins.label(self.delays[0].function)):
             reverse = self.delays[0].op == "FutureValue"
             carries, initials = [d.carry for d in delays], [d.initial for d in delays]
             loop = core.Loop.close(layout.lengths, carries, initials, updates, reverse=reverse)

@@ -28,3 +28,5 @@ class Selection:
     """Stored variables that become state, as those that the graph assigns to do."""
     training: bool = False
     streaming: bool = False
+    continuing: bool = False
+    """Whether a sequence may go on from one of the previous call, as CNTK's start flags allow."""

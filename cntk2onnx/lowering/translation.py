@@ -18,7 +18,7 @@ from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, AxisKind, Gr
 from cntk2onnx.graph.model import FREE, GraphVariable, Kind
 from cntk2onnx.lowering.boundary import Boundary, Sink, Source
 from cntk2onnx.lowering.idioms import shortcut
-from cntk2onnx.lowering.ops.context import Context
+from cntk2onnx.lowering.ops.context import ORIGINS, Context
 from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.ops.operand import Operand
 from cntk2onnx.lowering.selection import Selection
@@ -33,6 +33,9 @@ class Translation:
     def __init__(self, selection: Selection) -> None:
         self.index, self.outputs, self.boundary = selection.index, selection.outputs, Boundary()
         self.context = Context(training=selection.training, streaming=selection.streaming)
+        if selection.continuing:
+            origins = self.boundary.feed("state", ORIGINS, ORIGINS, self.boundary.layout(None), (), core.INT64)
+            origins.recurrent, self.context.origins = True, origins.leaves["values"]
         self._cuts, self._shapes, self._encodings = selection.cuts, selection.shapes, selection.encodings
 
         self.steps = Steps(self.index, self.outputs, self._cuts, shortcut)
@@ -89,7 +92,8 @@ class Translation:
             elif variable in self._differentiated:
                 operand = Operand.static(Weight(variable.value, variable.name or variable.uid, variable.value.dtype)())
             else:
-                operand = Operand.static(core.constant(variable.value, name=variable.name))
+                name = variable.name or (variable.uid if variable.value.size > 1 else "")
+                operand = Operand.static(core.constant(variable.value, name=name))
             node = operand.value if operand.layout else operand.only_row()
             if variable in self._differentiated:
                 node = core.identity(node)  # No rewrite looks through it, so all of the gradient arrives here.
@@ -149,7 +153,7 @@ class Translation:
     def give_out_state(self) -> None:
         """Adds the inputs and outputs for what the ops carry from one call to the next."""
         boundary, context = self.boundary, self.context
-        for source in [source for source in boundary.sources if source.role == "state"]:
+        for source in [source for source in boundary.sources if source.role == "state" and not source.recurrent]:
             value = core.cast(context.assigned.get(source.id, source.leaves["values"]), source.dtype)
             boundary.sinks.append(Sink("state", source.id, source.name, None, value))
         for uid, given in context.resumed.items():

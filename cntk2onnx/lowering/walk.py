@@ -16,6 +16,7 @@ from cntk2onnx.lowering.ops import user
 from cntk2onnx.lowering.ops.context import Call, Context
 from cntk2onnx.lowering.ops.operand import Operand
 from cntk2onnx.lowering.ops.registry import Op, all_ops
+from cntk2onnx.lowering.origins import Origins
 from cntk2onnx.lowering.steps import Step, Steps, components
 from cntk2onnx.lowering.streaming import check_streams
 
@@ -47,6 +48,7 @@ class Walk:
         self.index, self.steps, self.context = index, steps, context
         self.values: dict[GraphVariable, Operand] = {}
         self._crops = Crops(self)
+        self.origins = Origins(index)
 
     def op(self, step: Step) -> Op:
         op = find_op(step)
@@ -88,7 +90,7 @@ class Walk:
         return self.steps.producers(step.inputs)
 
     def apply(self, step: Step, values: Mapping[GraphVariable, Operand]) -> dict[GraphVariable, Operand]:
-        with self.blame(step):
+        with self.blame(step), core.originating(self.origins.label(step.function)):
             op = self.op(step)
             op.check_count(len(step.inputs))
             operands = same_type(step.inputs, [values[x] for x in step.inputs])

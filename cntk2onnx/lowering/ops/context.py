@@ -10,6 +10,9 @@ from cntk2onnx import core
 from cntk2onnx.core import Node
 from cntk2onnx.errors import GraphError
 
+ORIGINS = "sequence_origins"
+"""The id of the input that feeds `Context.origins`."""
+
 
 @dataclass
 class Context:
@@ -17,6 +20,8 @@ class Context:
 
     training: bool = False
     streaming: bool = False
+    origins: Node | None = None
+    """With start flags, the row that each sequence begins from, among the last call's states and then fresh ones."""
     mixes_batch: bool = False
     """Set by an op whose result for one sample can depend on the others."""
     assigned: dict[str, Node] = field(default_factory=dict)

@@ -49,6 +49,8 @@ class Delay:
         else:
             value = core.unsqueeze(initial.value, 1)
         value = core.broadcast(value, (layout.batch, offset, *self.shape))
+        if self.call.context.origins is not None and not self.future:
+            return resume(self.call, value)
         if not self.call.context.streaming:
             return value
         if self.future:
@@ -61,7 +63,7 @@ class Delay:
         layout, offset = self.layout, self.offset
         history = core.reshape(self.history(initial), (layout.batch * offset, *self.shape))
         both, history_starts = core.concat([frames, history], 0), layout.frames + core.arange(layout.batch) * offset
-        if self.call.context.streaming:
+        if self.call.uid in self.call.context.resumed:
             kept = core.unsqueeze(layout.lengths, 1) + core.arange(offset)
             origin = core.where(
                 core.less(kept, offset), *(core.unsqueeze(x, 1) for x in (history_starts, layout.starts - offset))
@@ -101,7 +103,7 @@ class CarriedDelay:
 
     def suspend(self, final: Node) -> None:
         call = self.delay.call
-        if call.context.streaming:
+        if call.uid in call.context.resumed:
             call.context.suspended[call.uid] = core.unsqueeze(final, 1) if self.delay.offset == 1 else final
 
 

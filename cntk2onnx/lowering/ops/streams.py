@@ -18,6 +18,8 @@ def resume(call: Call, fresh: Node) -> Node:
     # By default the input has no rows, and the fresh state comes first.
     rows = core.symbol("resumed")
     given = call.context.resumed[call.uid] = core.leaf("state", fresh.dtype, (rows, *shape))
+    if call.context.origins is not None:
+        return core.take(core.concat([given, fresh], 0), call.context.origins)
     fits = core.equal(rows * (rows - batch), 0)
     joined = core.require(core.concat([given, fresh], 0), fits, "a state must have one row for each sequence")
     return core.narrow(joined, 0, 0, batch)
