@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
@@ -35,6 +35,7 @@ _CRITERIA = frozenset(
 _LAYERS = ("Times", "TransposeTimes", "Convolution", "OptimizedRNNStack", "Gather")
 _PRODUCTS = ("ElementTimes", "Times", "TransposeTimes")
 _OFFSETS = ("Plus", "Minus", "Negate", "Clip")
+_RESCALINGS = ("Log", "Sqrt", "Plus", "Clip")
 _LONGEST_TAIL = 16
 
 
@@ -43,8 +44,8 @@ class Comparison:
     results: list[GraphVariable]
     predictions: list[GraphVariable]
     targets: list[GraphVariable]
-    certain: bool
-    """One of CNTK's criteria, and not just arithmetic that a model may also use for its predictions."""
+    criterion: str = ""
+    """Which of CNTK's criteria it is. Empty for plain arithmetic, which a model may also use for its predictions."""
 
 
 class Dataflow:
@@ -60,13 +61,22 @@ class Dataflow:
         )
         """A frozen model's weights are constants."""
         self.criterion_of = _criterion_blocks(index)
-        layers = (step for step in steps.values() if step.op in _LAYERS and step.function not in self.criterion_of)
-        self.features = steps.upstream(x for step in layers if self._has_weights(step) for x in step.inputs)
+        products = (step for step in steps.values() if step.op in _LAYERS and step.function not in self.criterion_of)
+        self.layers = [step for step in products if self._has_weights(step)]
+        self.features = steps.upstream(x for step in self.layers for x in step.inputs)
         """What flows into a layer of the model."""
+        self.layer_weights = self.features.intersection(steps.leaves) & (self.learned or self.weighted)
+        self.readers: dict[GraphVariable, list[Step]] = {}
+        for step in steps.values():
+            for x in dict.fromkeys(step.inputs):
+                self.readers.setdefault(x, []).append(step)
         self._sole_sources = {step: self._sole_source(step) for step in steps.values()}
 
     def _has_weights(self, step: Step) -> bool:
         return any(x in self.weighted and x not in self.fed for x in step.inputs)
+
+    def adds_bias(self, step: Step) -> bool:
+        return step.op == "Plus" and self._has_weights(step)
 
     def _sole_source(self, step: Step) -> GraphVariable | None:
         sources = self.fed.intersection(step.inputs)
@@ -85,6 +95,15 @@ class Dataflow:
                 return
             variable = source
             yield variable
+
+    def before_shared_ops(self, value: GraphVariable, target: GraphVariable) -> GraphVariable:
+        """Of log(1 + z) - log(1 + y), z is the prediction: what is done to both sides is part of the loss."""
+        for source, target_source in zip(self.tail(value), self.tail(target), strict=False):
+            ours, theirs = self.steps.producers([value, target])
+            if value.name or ours.op != theirs.op or ours.op not in _RESCALINGS:
+                break
+            value, target = source, target_source
+        return value
 
     def made_by(self, variable: GraphVariable, *ops: str) -> Step | None:
         step = self.steps.producer(variable)
@@ -106,10 +125,9 @@ def find_comparisons(index: GraphIndex, flow: Dataflow) -> list[Comparison]:
     found = []
     for criterion in dict.fromkeys(flow.criterion_of.values()):
         operands, results = ([index.resolve(x) for x in side] for side in (criterion.inputs, criterion.outputs))
-        comparison = _between(flow, results, operands, certain=True)
-        # Between two computed values it can be a siamese network's distance.
-        is_distance = (criterion.block.op_name if criterion.block else criterion.op) == "SquaredError"
-        if comparison.targets or not is_distance:
+        comparison = _between(flow, results, operands, criterion.block.op_name if criterion.block else criterion.op)
+        # A squared error between two computed values can be a siamese network's distance.
+        if comparison.targets or comparison.criterion != "SquaredError":
             found.append(comparison)
     for step in flow.steps.values():
         if step.function not in flow.criterion_of and (written := _written_out(flow, step)) and written.targets:
@@ -118,11 +136,11 @@ def find_comparisons(index: GraphIndex, flow: Dataflow) -> list[Comparison]:
 
 
 def _between(
-    flow: Dataflow, results: list[GraphVariable], operands: list[GraphVariable], *, certain: bool
+    flow: Dataflow, results: list[GraphVariable], operands: list[GraphVariable], criterion: str = ""
 ) -> Comparison:
     predictions = flow.modelled(operands)
     targets = [x for x in operands if x in flow.fed and x not in predictions]
-    return Comparison(results, predictions, targets, certain)
+    return Comparison(results, predictions, targets, criterion)
 
 
 def _written_out(flow: Dataflow, step: Step) -> Comparison | None:
@@ -130,25 +148,31 @@ def _written_out(flow: Dataflow, step: Step) -> Comparison | None:
     results = step.function.outputs
     if step.op == "Minus" and len(step.inputs) == 2:
         operands = _early_criterion(flow, *step.inputs)
-        return _between(flow, results, operands, certain=True) if operands else None
+        criterion = "ClassificationError" if step.inputs[0].kind == Kind.CONSTANT else "CrossEntropyWithSoftmax"
+        return _between(flow, results, operands, criterion) if operands else None
     is_magnitude = step.op in ("Abs", "Pow") or (step.op == "ElementTimes" and len(set(step.inputs)) == 1)
     if is_magnitude and step.inputs and (difference := flow.made_by(step.inputs[0], "Minus")):
-        return _between(flow, results, difference.inputs, certain=False)
+        found = _between(flow, results, difference.inputs)
+        if len(found.predictions) == len(found.targets) == 1:
+            return replace(found, predictions=[flow.before_shared_ops(*found.predictions, *found.targets)])
+        return found
     if step.op in ("Equal", "NotEqual"):
         winners = [flow.made_by(x, "ReduceElements") for x in step.inputs]
         operands = [winner.inputs[0] if winner else x for x, winner in zip(step.inputs, winners, strict=True)]
-        return _between(flow, results, operands, certain=False) if flow.modelled(operands) else None
-    for scores in flow.modelled(step.inputs) if step.op in _PRODUCTS else ():
+        return _between(flow, results, operands) if flow.modelled(operands) else None
+    if step.op not in _PRODUCTS:
+        return None
+    for scores in flow.modelled(step.inputs):
         if link := flow.made_by(scores, "Log", "LogSoftmax", "Hardmax"):
             # Of log(1 - p + epsilon), p is the prediction.
             shifted = list(flow.tail(link.inputs[0], _OFFSETS)) if link.op == "Log" else []
             prediction = shifted[-1] if shifted else link.inputs[0]
-            return _between(flow, results, [prediction if x is scores else x for x in step.inputs], certain=False)
+            return _between(flow, results, [prediction if x is scores else x for x in step.inputs])
     return None
 
 
 def _early_criterion(flow: Dataflow, left: GraphVariable, right: GraphVariable) -> list[GraphVariable]:
-    """The operands of logsum(z) - y.z or of 1 - y.hardmax(z)."""
+    """The operands z and y of logsum(z) - y.z or 1 - y.hardmax(z): how early CNTK wrote its two main criteria."""
     total = flow.made_by(right, "ReduceElements")
     dot = flow.made_by(total.inputs[0], "ElementTimes") if total else flow.made_by(right, "TransposeTimes")
     if dot is None:

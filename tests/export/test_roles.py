@@ -34,8 +34,8 @@ def cross_entropy(scores, labels):
     return block("CrossEntropyWithSoftmax", early_cross_entropy, scores, labels)
 
 
-def squared_error(a, b):
-    return block("SquaredError", squares, a, b)
+def squared_error(a, b, name=""):
+    return block("SquaredError", squares, a, b, name=name)
 
 
 def checkpoint(model, loss, *metrics):
@@ -43,7 +43,7 @@ def checkpoint(model, loss, *metrics):
     return combine(*model, *(y for x, name in totals for y in (x, reduce(x, over=AxisKind.ALL, name=name))))
 
 
-x, y, mask = (fed(name, (3,)) for name in ("x", "y", "mask"))
+x, y, mask, template = (fed(name, (3,)) for name in ("x", "y", "mask", "template"))
 one = stored(1)
 hidden = dense(x)
 z = dense(hidden)
@@ -102,9 +102,66 @@ def test_every_head_is_found_but_not_the_softmax_of_one():
     assert set(roles.predictions) == {z, second}
 
 
-def test_a_loss_that_nothing_can_be_told_from_is_kept():
-    loss = node("Log", z)
+def test_a_loss_with_no_layer_behind_it_is_kept():
+    loss = node("Log", product(x, stored([1, 2, 3], Kind.PARAMETER)))
     assert find_roles(checkpoint([], loss)).predictions == [loss]
+
+
+amount, probability = dense(hidden), node("Softmax", dense(hidden))
+miss = node("Minus", amount, mask)
+SECOND_LOSSES = {
+    "log cosh": (node("Log", node("Cosh", miss)), amount),
+    "hinge": (node("ReLU", node("Minus", one, product(amount, mask))), amount),
+    "poisson": (node("Minus", node("Exp", amount), product(mask, amount)), amount),
+    "cosine": (node("CosDistance", amount, mask), amount),
+    "logarithms": (squares(*(node("Log", node("Plus", one, side)) for side in (amount, mask))), amount),
+    "focal": (product(product(mask, node("Minus", one, probability)), node("Log", probability)), probability),
+    "reconstruction": (node("Cosh", node("Minus", probability, x)), probability),
+}
+
+
+@pytest.mark.parametrize("model", [[z], []], ids=["with the first head", "without"])
+@pytest.mark.parametrize(("second_loss", "head"), SECOND_LOSSES.values(), ids=SECOND_LOSSES)
+def test_a_head_with_a_hand_written_loss_is_found(model, second_loss, head):
+    roles = find_roles(combine(*model, node("Plus", cross_entropy(z, y), second_loss)))
+    assert roles.predictions == [z, head]
+
+
+def test_a_head_that_meets_no_label_is_found():
+    variance = dense(hidden)
+    loss = node("Plus", product(squares(z, y), node("Exp", node("Negate", variance))), variance)
+    assert find_roles(checkpoint([], loss)).predictions == [z, variance]
+
+
+NO_HEADS = {
+    "activity penalty": reduce(node("Abs", hidden)),
+    "centre loss": squares(hidden, dense(y)),
+    "discriminator": node("Log", dense(z)),
+    "frozen teacher": cross_entropy(z, node("Times", stored(np.ones((3, 3))), x)),
+    "part of the prediction": squares(node("Slice", z), mask),
+}
+
+
+@pytest.mark.parametrize("term", NO_HEADS.values(), ids=NO_HEADS)
+def test_other_terms_of_a_loss_add_no_output(term):
+    assert find_roles(checkpoint([z], node("Plus", cross_entropy(z, y), term))).predictions == [z]
+
+
+def test_a_score_that_is_trained_as_its_own_loss_is_kept():
+    score = squares(z, x, "anomaly_score")
+    assert find_roles(checkpoint([], score)).predictions == [score]
+
+
+def test_a_distance_that_a_loss_scores_is_the_prediction():
+    distance = squares(z, template, "d")
+    loss = product(distance, y)
+    loss.name = "loss"
+    assert find_roles(combine(distance, loss)).predictions == [distance]
+    assert find_roles(checkpoint([distance], loss)).predictions == [distance]
+
+
+def test_a_distance_to_the_labels_of_a_loss_is_a_metric():
+    assert find_roles(combine(squares(z, y, "distance"), z, squared_error(z, y))).predictions == [z]
 
 
 PREDICTIONS = {
@@ -113,6 +170,18 @@ PREDICTIONS = {
     "value of an action": [z, reduce(product(z, y))],
     "masked": [z, product(z, mask)],
     "anomaly score": [z, squares(z, x)],
+    "anomaly score alone": [node("Sqrt", squared_error(z, x))],
+    "reconstruction error": [z, squared_error(z, x, "reconstruction_error")],
+    "reconstruction by cross entropy": [block("BinaryCrossEntropy", product, z, x)],
+    "anomaly flag": [node("Greater", squared_error(z, x), one, name="loss_is_high")],
+    "match": [node("Less", squared_error(z, y), one)],
+    "distance to a template": [squared_error(z, template)],
+    "distance beside the embedding": [z, squares(z, template)],
+    "metric in another word": [squares(z, template, "biometric")],
+    "cost of a match": [squares(z, template, "matching_cost")],
+    "entropy": [z, cross_entropy(z, node("Softmax", z))],
+    "named score": [block("CrossEntropyWithSoftmax", early_cross_entropy, z, y, name="sentenceScore")],
+    "expected loss": [z, node("ElementTimes", z, mask, name="expected_loss")],
     "named distance": [z, squares(z, y, "distance")],
     "sentence score": [reduce(product(y, node("LogSoftmax", z)))],
     "named like a loss": [hidden, dense(hidden, "loss")],
