@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 
 from cntk2onnx.core.loop import EveryStep, Loop, Recur, carry
 from cntk2onnx.core.node import Carry, Node, as_shape, constant, loop_body, topological
+from cntk2onnx.core.origin import originating
 from cntk2onnx.core.primitives.foreign import Foreign, ForeignResult
 from cntk2onnx.core.primitives.math import Elementwise, total
 from cntk2onnx.core.primitives.move import Broadcast, Pad, concat, full
@@ -48,9 +49,10 @@ def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> list[Node | 
 
 def _pull(node: Node, g: Node, values: Sequence[Node], pending: Pending, active: Container[Node]) -> None:
     broadcasts = isinstance(node.primitive, Elementwise | Broadcast)  # Other ops only spell free sizes differently.
-    for x, term in zip(node.inputs, node.primitive.grad(g, *values), strict=False):
-        if term is not None and x.dtype.kind == "f" and (x.in_loop or x in active):
-            pending[x].append(term if term.shape == x.shape else sum_to(term, x.shape, free_sizes_too=broadcasts))
+    with originating(node.origin and f"{node.origin}/gradient"):
+        for x, term in zip(node.inputs, node.primitive.grad(g, *values), strict=False):
+            if term is not None and x.dtype.kind == "f" and (x.in_loop or x in active):
+                pending[x].append(term if term.shape == x.shape else sum_to(term, x.shape, free_sizes_too=broadcasts))
 
 
 def _pull_loop(forward: Loop, inside: Pending, pending: Pending, active: Container[Node]) -> None:
