@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from cntk2onnx.core.node import BOOL, INT64, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
 from cntk2onnx.core.primitives.index import scatter_add, take
 from cntk2onnx.core.primitives.math import equal, maximum, where
-from cntk2onnx.core.primitives.move import narrow, reshape
+from cntk2onnx.core.primitives.move import concat, narrow, require, reshape
 from cntk2onnx.core.primitives.reduce import reduce_max, reduce_sum, sum_all
 
 if TYPE_CHECKING:
@@ -116,8 +116,16 @@ def owners(lengths: Node, frames: Dim) -> Node:
     return Owners()(lengths, as_node(frames))
 
 
-def longest(lengths: Node) -> Node:
-    return maximum(reshape(reduce_max(lengths), ()), 0)  # The maximum of an empty batch is the lowest integer.
+@dataclass(frozen=True)
+class Longest(Primitive):
+    def infer(self, lengths: Node) -> Type:
+        return INT64, ()
+
+    def emit(self, op: Emitter, y: Node, lengths: Node) -> Emitted:
+        return maximum(reshape(reduce_max(lengths), ()), 0)  # The maximum of an empty batch is the lowest integer.
+
+
+longest = Longest()
 
 
 @dataclass(frozen=True)
@@ -179,3 +187,17 @@ class Edge(Primitive):
 
     def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
         return op.custom("sequences", "Last" if self.last else "First", packed, lengths)
+
+
+@dataclass(frozen=True)
+class Resume(Primitive):
+    """The state that a stream was `given`, or the `fresh` one if that has no rows. Streams have no gradient."""
+
+    def infer(self, given: Node, fresh: Node) -> Type:
+        return fresh.dtype, fresh.shape
+
+    def emit(self, op: Emitter, y: Node, given: Node, fresh: Node) -> Emitted:
+        rows, batch = as_node(given.shape[0]), fresh.shape[0]
+        fits = equal(rows * (rows - batch), 0)
+        joined = require(concat([given, fresh], 0), fits, "a state must have one row for each sequence")
+        return narrow(joined, 0, 0, batch)
