@@ -1,10 +1,11 @@
-"""Saves the benchmark's models, with seeded random weights, into a folder. Run it with a Python that has CNTK 2.7."""
+"""Saves the benchmark's models, with seeded random weights, into a folder. It runs under either `cntk` package."""
 
 import os
 import sys
 
-import cntk as C
 import numpy as np
+
+import cntk as C
 from cntk import layers as L
 
 ARCHITECTURES = []

@@ -7,23 +7,11 @@ CNTK gets its best case: inputs converted beforehand, and results left in its ow
 import os
 import sys
 
-import cntk as C
 import numpy as np
-from scipy.sparse import csr_matrix
+from feeds import load, two_feeds
 from timing import fastest
 
-
-def to_value(variable, batch):
-    key = variable.uid if variable.uid in batch else variable.name
-    rows = batch[key]
-    if variable.is_sparse:
-        count, slots = rows.shape
-        parts = np.ones(rows.size, variable.dtype), rows.ravel(), np.arange(count + 1) * slots
-        rows = csr_matrix(parts, (count, variable.shape[0]))
-    if len(variable.dynamic_axes) == 2:
-        ends = np.cumsum(batch[key + ".lengths"])
-        rows = [rows[end - length : end] for end, length in zip(ends, batch[key + ".lengths"])]
-    return C.Value.create(variable, rows, device=C.cpu())
+import cntk as C
 
 
 def time_values(model, feeds):
@@ -34,9 +22,6 @@ def time_values(model, feeds):
 
 
 def time_gradients(model, feeds, loss_path):
-    for dropout in C.logging.depth_first_search(model, lambda x: getattr(x, "op_name", "") == "Dropout", depth=-1):
-        if dropout.is_primitive and not dropout.is_block:
-            dropout.set_attribute("dropoutRate", 0.0)  # The two sides would draw different masks.
     loss = C.reduce_sum(C.square(model), C.Axis.all_axes())
     loss.save(loss_path)
     output, parameters, cpu = loss.output, loss.parameters, C.cpu()
@@ -51,11 +36,11 @@ def time_gradients(model, feeds, loss_path):
 
 
 def main(path, output_id, batch_path, result_path, loss_path=None):
+    if hasattr(C, "IS_CNTK2ONNX"):
+        sys.exit("this script needs Microsoft's CNTK, and this Python has the cntk package of cntk2onnx")
     C.cntk_py.set_max_num_cputhreads(os.cpu_count())
-    nodes = C.logging.get_node_outputs(C.load_model(path))
-    model = C.combine([next(x for x in nodes if output_id in (x.uid, x.name))])
-    with np.load(batch_path) as batch:
-        feeds = [{x: to_value(x, batch) for x in model.arguments} for _ in range(2)]
+    model = load(path, output_id)
+    feeds = two_feeds(model, batch_path)
     np.savez(result_path, **(time_gradients(model, feeds, loss_path) if loss_path else time_values(model, feeds)))
 
 
