@@ -19,7 +19,10 @@ def find_heads(
     in_losses = flow.steps.upstream(losses)
     comparisons = [each for each in comparisons if in_losses.intersection(each.results)]
     scored = flow.steps.downstream(x for each in comparisons for x in each.results)
-    compared = [x for each in comparisons if each.targets or not saved for x in each.predictions if x not in scored]
+    # The t / p of t * log(t / p) is no head, because it needs the label t.
+    labels = {x for each in comparisons for x in each.targets}.intersection(flow.inputs) - flow.features
+    no_heads = scored | flow.steps.downstream(labels)
+    compared = [x for each in comparisons if each.targets or not saved for x in each.predictions if x not in no_heads]
     heads = _without_repeats(flow, [*compared, *_meeting_labels(flow, in_losses, compared, scored)])
     if saved:
         # A head with no weights of its own is a saved prediction in another form: its logits, a slice, a clone.
