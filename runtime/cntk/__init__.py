@@ -5,6 +5,8 @@
 from cntk import axis as axis
 from cntk import device as device
 from cntk import initializer as initializer
+from cntk import io as io
+from cntk import layers as layers
 from cntk import learners as learners
 from cntk import logging as logging
 from cntk import losses as losses
@@ -26,7 +28,6 @@ from cntk._user.registration import register_equivalent as register_equivalent
 from cntk._user.registration import register_user_function as register_user_function
 from cntk.axis import Axis as Axis
 from cntk.core import *
-from cntk.core import Value as Value
 from cntk.default_options import *
 from cntk.device import *
 from cntk.initializer import *

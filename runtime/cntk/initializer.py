@@ -6,7 +6,6 @@ The `output_rank` axes before them are outputs or, if it is negative, that many 
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,17 +14,22 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from cntk._building.seeds import AUTOMATIC_SEED, chosen_seed
 from cntk2onnx.errors import GraphError
 
 __all__ = [
-    "bilinear", "glorot_normal", "glorot_uniform", "he_normal", "he_uniform", "initializer_with_rank", "normal",
+    "DefaultParamInitScale", "SentinelValueForAutoSelectRandomSeed", "SentinelValueForInferParamInitRank", "bilinear",
+    "glorot_normal", "glorot_uniform", "he_normal", "he_uniform", "initializer_with_rank", "normal",
     "truncated_normal", "uniform", "xavier",
 ]  # fmt: skip
 
 Shape = tuple[int, ...]
 Draw = Callable[[np.random.Generator, Shape], NDArray[Any]]
 
-_seeds = itertools.count()
+DefaultParamInitScale = 1.0
+SentinelValueForAutoSelectRandomSeed = AUTOMATIC_SEED
+SentinelValueForInferParamInitRank = 2**31 - 1
+"""CNTK's way to say that no rank is given. None means the same."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +48,22 @@ class RandomInitializer:
 
     def __call__(self, shape: Shape) -> NDArray[Any]:
         # The second number keeps automatic seeds apart from given ones.
-        generator = np.random.default_rng([next(_seeds), 1] if self.seed is None else [self.seed, 0])
+        generator = np.random.default_rng([chosen_seed(self.seed), int(self.seed in (None, AUTOMATIC_SEED))])
         factor = 1 if self.spread is None else self.spread(*self._fans(shape))
         return np.asarray(self.draw(generator, shape) * (self.scale * factor))
 
     def _fans(self, shape: Shape) -> tuple[int, int]:
-        outputs, filters = 1 if self.output_rank is None else self.output_rank, self.filter_rank or 0
+        outputs, filters = _rank_or(self.output_rank, 1), _rank_or(self.filter_rank, 0)
         if abs(outputs) + filters > len(shape):
             raise GraphError(f"the output rank {outputs} and the filter rank {filters} exceed the shape {shape}")
         end = len(shape) - filters
         window = math.prod(shape[end:])
         fan_in = window * math.prod(shape[: end - outputs] if outputs >= 0 else shape[-outputs:end])
         return fan_in, math.prod(shape) * window // fan_in
+
+
+def _rank_or(rank: int | None, default: int) -> int:
+    return default if rank is None or rank == SentinelValueForInferParamInitRank else rank
 
 
 def _uniform(generator: np.random.Generator, shape: Shape) -> NDArray[Any]:
@@ -117,10 +125,10 @@ he_uniform = _by_fans(_uniform, 6, with_fan_out=False)
 he_normal = _by_fans(_normal, 2, with_fan_out=False)
 
 
-def initializer_with_rank(
-    initializer: RandomInitializer, output_rank: int | None = None, filter_rank: int | None = None
-) -> RandomInitializer:
-    """The same initializer with the given ranks."""
+def initializer_with_rank(initializer: Any, output_rank: int | None = None, filter_rank: int | None = None) -> Any:
+    """The same initializer with the given ranks. Numbers, arrays and `bilinear` have no use for them."""
+    if not isinstance(initializer, RandomInitializer):
+        return initializer
     ranks: dict[str, Any] = {"output_rank": output_rank, "filter_rank": filter_rank}
     return replace(initializer, **{key: rank for key, rank in ranks.items() if rank is not None})
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from cntk._building.operators import Operators
 from cntk.axis import Axis, plain_dynamic_axes
+from cntk.default_options import default_override_or, overridden
 from cntk2onnx.errors import GraphError
 from cntk2onnx.formats.v2.schema import UNKNOWN_SHAPE
 from cntk2onnx.graph import model
@@ -27,6 +28,7 @@ FreeDimension = FREE
 ShapeLike: TypeAlias = int | Sequence[int]
 Initializer: TypeAlias = Callable[[tuple[int, ...]], NDArray[Any]]
 
+DEFAULT_DTYPE: Any = default_override_or(np.float32)
 _BATCH = (Axis.default_batch_axis(),)
 _SEQUENCES = Axis.default_input_variable_dynamic_axes()
 
@@ -231,10 +233,11 @@ class Parameter(Stored):
         self,
         shape: ShapeLike | None = None,
         init: ArrayLike | Initializer | None = None,
-        dtype: DTypeLike | None = np.float32,
+        dtype: DTypeLike | None = DEFAULT_DTYPE,
         device: object = None,
         name: str = "",
     ) -> None:
+        dtype = overridden(Parameter, "dtype", dtype)
         self._store(Kind.PARAMETER, shape, 0 if init is None else init, _own_dtype(init, dtype), name)
 
 
@@ -245,10 +248,11 @@ class Constant(Stored):
         self,
         value: ArrayLike | None = None,
         shape: ShapeLike | None = None,
-        dtype: DTypeLike | None = np.float32,
+        dtype: DTypeLike | None = DEFAULT_DTYPE,
         device: object = None,
         name: str = "",
     ) -> None:
+        dtype = overridden(Constant, "dtype", dtype)
         self._store(Kind.CONSTANT, shape, 0 if value is None else value, _own_dtype(value, dtype), name)
 
 
@@ -258,14 +262,14 @@ def _own_dtype(value: object, dtype: DTypeLike | None) -> DTypeLike | None:
 
 def input_variable(
     shape: ShapeLike,
-    dtype: DTypeLike | None = np.float32,
+    dtype: DTypeLike | None = DEFAULT_DTYPE,
     needs_gradient: bool = False,
     is_sparse: bool = False,
     dynamic_axes: Axis | Sequence[Axis] = _BATCH,
     name: str = "",
 ) -> Variable:
     """A value that callers feed: by default a batch of samples of this shape."""
-    return Variable(shape, dtype, needs_gradient, is_sparse, dynamic_axes, name)
+    return Variable(shape, overridden(input_variable, "dtype", dtype), needs_gradient, is_sparse, dynamic_axes, name)
 
 
 def placeholder(

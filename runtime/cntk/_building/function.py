@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import enum
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from cntk._building import search
-from cntk._building.blocks import bound_block
+from cntk._building import search, tracing
 from cntk._building.operators import Operators
 from cntk._building.running import Runnable, variable_of, variables_of
+from cntk._building.signatures import Signature, declared_type, type_of
 from cntk._user import loading
 from cntk.axis import Axis
-from cntk.variables import Constant, Parameter, Variable, input_variable, placeholder
+from cntk.variables import Constant, Parameter, Variable, input_variable
 from cntk2onnx.api import convert
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.execution.program import prepare
@@ -36,14 +35,25 @@ class ModelFormat(enum.Enum):
 class Function(Operators, Runnable):
     """Ops and `load_model` give a composite: the whole graph under an op. `root_function` is that op alone.
 
-    As a decorator it turns a Python function into a graph with a placeholder for each argument. Attributes that it
+    As a decorator it turns a Python function into a graph with a placeholder for each argument, or an input if
+    the argument is annotated with a type of `cntk.layers.typing`. Attributes that it
     lacks are looked up among the names of its nodes, and then on its output.
     """
 
     _composite = True
 
-    def __init__(self, body: Callable[..., Any]) -> None:
-        self.node = _traced(body).node
+    def __init__(
+        self, f: Callable[..., Any], make_block: bool = False, op_name: str | None = None, name: str | None = None
+    ) -> None:
+        if isinstance(f, Function):
+            self.node = f.node
+        else:
+            self.node = tracing.trace_block(f, op_name or "", name or "") if make_block else tracing.trace(f)
+
+    @staticmethod
+    def with_signature(*args: Any, **kwargs: Any) -> Callable[[Callable[..., Any]], Function]:
+        """`@Function` and `@Signature(...)` in one decorator."""
+        return lambda body: Function(Signature(*args, **kwargs)(body))
 
     @staticmethod
     def of(node: model.GraphFunction, composite: bool = True) -> Function:
@@ -173,7 +183,11 @@ class Function(Operators, Runnable):
     def arguments(self) -> tuple[Variable, ...]:
         return tuple(x for x in self.inputs if x.node.kind not in edit.STORED)
 
-    signature = arguments
+    @property
+    def signature(self) -> tuple[Variable, ...]:
+        """What a call takes: the arguments, except those of a `@Function` inside which this one is being used."""
+        outer = tracing.open_arguments.get()
+        return tuple(Variable.of(x) for x in self._arguments() if x not in outer)
 
     @property
     def placeholders(self) -> tuple[Variable, ...]:
@@ -225,10 +239,17 @@ class Function(Operators, Runnable):
             raise GraphError(f"the function has {len(placeholders)} placeholders, not one")
         return self.replace_placeholders({placeholders[0]: substitution})
 
-    def update_signature(self, *shapes: Any, **named_shapes: Any) -> None:
-        """Replaces the placeholders with inputs of these shapes."""
-        given = self.argument_map(*shapes, **named_shapes).items()
-        self.replace_placeholders({x: input_variable(shape, name=x.name) for x, shape in given if shape is not None})
+    def update_signature(self, *arg_types: Any, **kwarg_types: Any) -> None:
+        """Replaces the placeholders with inputs of these shapes or types. None leaves an argument as it is."""
+        inputs = {}
+        for x, given in self.argument_map(*arg_types, **kwarg_types).items():
+            if isinstance(given, Variable):
+                inputs[x] = given
+            elif given is not None:
+                inputs[x] = input_variable(name=x.name, **declared_type(given) or {"shape": given})
+        self.replace_placeholders(inputs)
+
+    declare_args = update_signature
 
     def clone(self, method: CloneMethod | str, substitutions: Mapping[Any, Any] | None = None) -> Function:
         """A copy of the graph in which each key of `substitutions`, a leaf or an inner node, is replaced."""
@@ -242,20 +263,22 @@ class Function(Operators, Runnable):
         return Function.of(root)
 
     def argument_map(self, *args: Any, **kwargs: Any) -> dict[Variable, Any]:
-        """Pairs the arguments with what is given for them by position or by name."""
-        wanted = self._arguments()
-        given = dict(zip(wanted, args, strict=False)) | {self._argument(name): x for name, x in kwargs.items()}
+        """Pairs the signature with what is given for it by position or by name."""
+        wanted = self.signature
+        by_name = {x.uid: x for x in wanted} | {x.name: x for x in wanted if x.name}
+        given = dict(zip(wanted, args, strict=False)) | {by_name[key]: x for key, x in kwargs.items() if key in by_name}
         if not len(given) == len(args) + len(kwargs) == len(wanted):
-            names = ", ".join(x.name or x.uid for x in wanted)
-            raise TypeError(f"the function takes one value for each of ({names}), and got {len(args) + len(kwargs)}")
-        return {Variable.of(x): value for x, value in given.items()}
+            names, got = ", ".join(x.name or x.uid for x in wanted), ", ".join([f"{len(args)} by position", *kwargs])
+            raise TypeError(f"the function takes one value for each of ({names}), and got {got}")
+        return given
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """On variables, a clone that shares the parameters. On data, the value of each output."""
         given = self.argument_map(*args, **kwargs)
-        if any(isinstance(x, Operators) for x in given.values()):
+        kept = {x: x for x in map(Variable.of, self._arguments()) if x not in given}
+        if kept or any(isinstance(x, Operators) for x in given.values()):
             operands = {key: x if isinstance(x, Operators) else Constant(x) for key, x in given.items()}
-            return self.clone(CloneMethod.share, operands)
+            return self.clone(CloneMethod.share, operands | kept)
         results = self.forward(given)[1]
         return results.unwrapped() if len(self.outputs) == 1 else tuple(results[x] for x in self.outputs)
 
@@ -283,13 +306,19 @@ class Function(Operators, Runnable):
             if len(self.node.outputs) == 1:
                 return getattr(self.output, name)
             raise AttributeError(f"the function has {len(self.node.outputs)} outputs; ask one of them for its {name}")
-        # The innermost scope comes first, so that `layer.W` is this layer's weight and not an earlier one's.
-        scopes = [(self.block_root, 0), (self.block_root, 1)] if self.is_block else []
-        for scope, depth in [*scopes, (self, 0), (self, 1)]:
-            if found := scope.find_all_with_name(name, depth):
-                if len(found) > 1:
-                    raise AttributeError(f"{len(found)} nodes are named {name!r}; find_all_with_name returns them all")
+        inside = [(self.block_root, 0), (self.block_root, 1)] if self.node.block is not None else []
+        # The first scope is CNTK's. The others settle what it finds ambiguous: `layer.W` is the last layer's weight.
+        scopes = [(self, 1), *inside, (self, 0)] if self._composite or not inside else [*inside[::-1], (self, 1)]
+        most = 0
+        for scope, depth in scopes:
+            found = scope.find_all_with_name(name, depth)
+            if len(found) == 1 and not (most and isinstance(found[0], Variable) and is_bound(found[0].node)):
                 return found[0]
+            if not found and self._composite and not most:
+                break
+            most = max(most, len(found))
+        if most:
+            raise AttributeError(f"{most} nodes are named {name!r}; find_all_with_name returns them all")
         if len(self.node.outputs) == 1 and hasattr(self.output, name):
             return getattr(self.output, name)
         raise AttributeError(f"the function has no attribute or node named {name!r}")
@@ -299,6 +328,14 @@ class Function(Operators, Runnable):
 
     def __hash__(self) -> int:
         return hash(self.node)
+
+    def __str__(self) -> str:
+        """The signature, in the notation of `cntk.layers.typing`."""
+        is_one_op = self.inputs == self.root_function.inputs
+        arguments = ", ".join(f"{x.name}: {type_of(x)}" if x.name else str(type_of(x)) for x in self.signature)
+        results = ", ".join(str(type_of(x)) for x in self.outputs)
+        head = f"{self.name}: " * bool(self.name) + (self.op_name if is_one_op else "Composite")
+        return f"{head}({arguments}) -> {results if len(self.outputs) == 1 else f'Tuple[{results}]'}"
 
     def __repr__(self) -> str:
         arguments, outputs = (", ".join(map(repr, variables)) for variables in (self.arguments, self.outputs))
@@ -318,31 +355,6 @@ def _plain_map(substitutions: Mapping[Any, Any]) -> dict[model.GraphVariable, mo
     return {variable_of(old): variable_of(new) for old, new in substitutions.items()}
 
 
-def _traced(body: Callable[..., Any], op_name: str = "", name: str = "") -> Function:
-    """Runs `body` on placeholders. The result takes its arguments in the order of the Python function's."""
-    names = [p.name for p in inspect.signature(body).parameters.values() if p.default is p.empty]
-    inner, outer = ([placeholder(name=each) for each in names] for _ in range(2))
-    returned = body(*inner)
-    result = returned if isinstance(returned, Function) else Function.of(edit.combine(variables_of(returned)))
-    if op_name:
-        return Function.of(
-            bound_block(result.node, [(x.node, y.node) for x, y in zip(inner, outer, strict=True)], op_name, name)
-        )
-    if result.placeholders == tuple(inner):
-        return result
-    through = [placeholder(name=each) for each in names]
-    ordered = Function.of(
-        bound_block(
-            edit.combine(variables_of(through)),
-            [(x.node, y.node) for x, y in zip(through, outer, strict=True)],
-            "Tuple",
-            "",
-        )
-    )
-    used = result.placeholders
-    return result.replace_placeholders({x: y for x, y in zip(inner, ordered.outputs, strict=True) if x in used})
-
-
 def BlockFunction(op_name: str, name: str) -> Callable[[Callable[..., Any]], Function]:
     """Like `Function` as a decorator, with the graph wrapped in a block."""
-    return lambda body: _traced(body, op_name, name)
+    return lambda body: Function(body, True, op_name, name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -13,6 +12,7 @@ from cntk._building.blocks import bound_block, checked_name
 from cntk._building.function import Function
 from cntk._building.operators import Operators
 from cntk._building.running import variable_of
+from cntk._building.seeds import chosen_seed
 from cntk.variables import Constant, Variable, as_array
 from cntk2onnx.errors import GraphError
 from cntk2onnx.formats.v2.schema import SECOND_OUTPUT_SUFFIXES
@@ -23,8 +23,6 @@ from cntk2onnx.lowering.infer import infer_types
 Tensor: TypeAlias = Operators | ArrayLike
 """A variable, a function with one output, or numbers, which become a constant."""
 Attributes: TypeAlias = Mapping[str, Any] | None
-
-_seeds = itertools.count()
 
 
 def operands(*values: Tensor, keep_precision: bool = False) -> list[Variable]:
@@ -54,7 +52,7 @@ def known_shape(x: Tensor, op: str) -> tuple[int, ...]:
 
 def random_state(seed: int | None) -> dict[str, int]:
     """Without a seed, each op gets the next one of a fixed series, so a script draws the same on every run."""
-    return {"rngSeed": next(_seeds) if seed is None else int(seed) % 2**64, "rngOffset": 0}
+    return {"rngSeed": chosen_seed(seed), "rngOffset": 0}
 
 
 def primitive(op: str, *inputs: Tensor, name: str = "", attributes: Attributes = None, outputs: int = 1) -> Function:

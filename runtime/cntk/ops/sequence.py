@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from cntk._building.function import Function
 from cntk._building.primitives import Tensor, alike, block, operands, primitive
 from cntk.axis import Axis
+from cntk.default_options import overridden
 from cntk.ops.elementwise import exp
 from cntk.ops.reductions import reduce_axis
 from cntk.ops.structure import alias, as_composite, reconcile_dynamic_axes
-from cntk.variables import ShapeLike, Variable
+from cntk.variables import DEFAULT_DTYPE, ShapeLike, Variable
 
 __all__ = [
     "broadcast_as", "delay", "first", "future_value", "gather", "input", "input_variable", "is_first", "is_last",
@@ -28,14 +28,15 @@ _DEFAULT_AXIS = Axis.default_dynamic_axis()
 
 def input_variable(
     shape: ShapeLike,
-    dtype: DTypeLike | None = np.float32,
+    dtype: DTypeLike | None = DEFAULT_DTYPE,
     needs_gradient: bool = False,
     is_sparse: bool = False,
     sequence_axis: Axis = _DEFAULT_AXIS,
     name: str = "",
 ) -> Variable:
     """A batch of sequences that callers feed. Inputs on the same axis must have the same lengths."""
-    return Variable(shape, dtype, needs_gradient, is_sparse, (Axis.default_batch_axis(), sequence_axis), name)
+    axes = Axis.default_batch_axis(), sequence_axis
+    return Variable(shape, overridden(input_variable, "dtype", dtype), needs_gradient, is_sparse, axes, name)
 
 
 input = input_variable

@@ -93,8 +93,8 @@ def _convolve_sequence(
     kernel: Tensor, x: Tensor, attributes: dict[str, Any], has_channels: bool, name: str
 ) -> Function:
     """The sequence axis becomes the first spatial axis, and the result is cut back to each sequence's length."""
-    rank = len(known_shape(x, "a sequential convolution"))
     if not has_channels:
+        rank = len(known_shape(x, "a sequential convolution with reduction_rank=0"))
         kernel, x = _with_channel(kernel, rank + 1), _with_channel(x, rank)
         attributes = _channel_attributes(attributes, rank + 1)
     unpacking = {"sequenceUnpackPaddingValue": 0.0, "sequenceUnpackSuppressMaskOutput": True}

@@ -1,0 +1,5 @@
+"""Larger building blocks."""
+
+from cntk.layers.models.attention import AttentionModel
+
+__all__ = ["AttentionModel"]
