@@ -25,7 +25,8 @@ _LIMITS = {
     "max_frames": "samples in a request, or its sequences times the longest",
     "max_queue": "requests that wait or run",
     "max_batch_size": "samples or sequences of different requests in one call; 1 turns batching off",
-    "body_timeout": "seconds for a request's body to arrive",
+    "body_timeout": "seconds for a request's body to arrive, or for a client to go on reading its answer",
+    "header_timeout": "seconds for a request's headers to arrive",
 }
 
 

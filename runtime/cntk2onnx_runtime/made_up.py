@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cntk2onnx_runtime.independence import given_by_caller
+from cntk2onnx_runtime.grouping import needs_grouping
+from cntk2onnx_runtime.independence import given_by_caller, keeps_state
 from cntk2onnx_runtime.signature import Entry, Signature
 from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import PackedValue
@@ -33,14 +34,18 @@ def made_up_batches(signature: Signature) -> Iterator[tuple[dict[str, Array | Pa
     for attempt in _ATTEMPTS:
         rng = np.random.default_rng(0)
         lengths = np.resize(attempt.lengths, signature.batch_size or len(attempt.lengths))
+        if needs_grouping(signature) and (signature.mixes_batch or keeps_state(signature)):
+            lengths = np.full_like(lengths, lengths[0])  # Such a batch cannot be split by length.
         feed = {entry.name: _made_up(entry, lengths, attempt, rng) for entry in given_by_caller(signature.inputs)}
         yield feed, len(lengths)
 
 
 def _made_up(entry: Entry, lengths: Array, attempt: _Attempt, rng: np.random.Generator) -> Array | PackedValue:
-    has_time = entry.layout not in ("static", "batch")
+    has_time = entry.dynamic_rank == 2
     if entry.layout == "frames":  # Each frame is a sample of its own, and may be a large image.
         lengths = np.ones_like(lengths)
+    elif entry.sequence_length:
+        lengths = np.full_like(lengths, entry.sequence_length)
     rows = () if entry.layout == "static" else (int(lengths.sum()) if has_time else len(lengths),)
     shape = (*rows, *(attempt.free_size if size is None else size for size in entry.shape))
     if entry.encoding == "dense":

@@ -10,6 +10,7 @@ import numpy as np
 
 from cntk2onnx_runtime.backend import Backend, Model, OrtBackend
 from cntk2onnx_runtime.errors import InputError, SetupError, quoted
+from cntk2onnx_runtime.grouping import GroupingBackend, needs_grouping
 from cntk2onnx_runtime.inputs import Input
 from cntk2onnx_runtime.signature import Entry
 from cntk2onnx_runtime.sparse import Array
@@ -37,9 +38,13 @@ class Session:
         return session
 
     def _attach(self, backend: Backend, device: str) -> None:
-        self.signature = signature = backend.signature
+        self.signature = backend.signature
         self.device = device
-        self._backend = backend
+        self._grouping = GroupingBackend(backend) if needs_grouping(self.signature) else None
+        self._backend = self._grouping or backend
+        signature = self._grouping.signature if self._grouping else self.signature
+        self._batch_size = signature.batch_size
+        self._recurrent = signature.links(recurrent=True)
         self._inputs = {entry.name: Input(entry) for entry in signature.inputs if not entry.is_carried}
         self._has_nothing_to_match = len(self._inputs) == 1 and signature.batch_size is None
         self._outputs = [entry for entry in signature.outputs if not entry.is_carried]
@@ -47,19 +52,10 @@ class Session:
         self._state_inputs = {
             entry.name: Input(entry) for entry in signature.inputs if entry.is_carried and not entry.recurrent
         }
-        self._carried = self._links(recurrent=False)
+        self._carried = signature.links(recurrent=False)
         self._lock = threading.Lock()
         self._state: dict[str, Any] = {}
         self.restore_state({})
-
-    def _links(self, recurrent: bool) -> dict[str, str]:
-        """For each carried input tensor, the output tensor that holds its next value."""
-        following = {(entry.role, entry.id): entry.tensors["values"] for entry in self.signature.outputs}
-        return {
-            entry.tensors["values"]: following[entry.role, entry.id]
-            for entry in self.signature.inputs
-            if entry.is_carried and entry.recurrent == recurrent and (entry.role, entry.id) in following
-        }
 
     def run(self, inputs: Mapping[str, Any], *, keep_on_device: bool = False) -> dict[str, Any]:
         """The outputs by name: an array each, or a PackedValue for sequences.
@@ -71,7 +67,9 @@ class Session:
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         """Raises the InputError that `run` would, without running."""
-        self._encode(inputs, self._inputs.values())
+        tensors, _ = self._encode(inputs, self._inputs.values())
+        if self._grouping:
+            self._grouping.groups(tensors)
 
     def stream(self) -> Stream:
         """A new, independent stream of chunks."""
@@ -120,10 +118,10 @@ class Session:
             if entry.layout == "static":
                 continue
             batch = rows if given is None or entry.layout == "frames" else len(given)
-            if self.signature.batch_size not in (None, batch):
+            if self._batch_size not in (None, batch):
                 raise InputError(
                     f"input {entry.name!r} got a batch of {batch}, "
-                    f"but the model was exported for a batch of {self.signature.batch_size}"
+                    f"but the model was exported for a batch of {self._batch_size}"
                 )
             if entry.layout != "frames" and sizes.setdefault(None, (batch, entry.name))[0] != batch:
                 raise _disagreement(entry, batch, *sizes[None], "a batch of {}")
@@ -192,7 +190,7 @@ class Stream:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._inputs = [Input(each.entry, chunks=True) for each in session._inputs.values()]
-        self._carried = session._links(recurrent=True)
+        self._carried = session._recurrent
         self._lock = threading.Lock()
         self._state: dict[str, Any] = {}
 

@@ -82,6 +82,15 @@ class Signature:
     streaming: bool = False
     version: int = VERSION
 
+    def links(self, *, recurrent: bool) -> dict[str, str]:
+        """For each input tensor of recurrent state, or of all other state, the output that holds its next value."""
+        following = {(entry.role, entry.id): entry.tensors["values"] for entry in self.outputs}
+        return {
+            entry.tensors["values"]: following[entry.role, entry.id]
+            for entry in self.inputs
+            if entry.is_carried and entry.recurrent == recurrent and (entry.role, entry.id) in following
+        }
+
     def to_json(self) -> str:
         return json.dumps(asdict(self, dict_factory=lambda items: {k: v for k, v in items if v is not None}))
 

@@ -102,3 +102,32 @@ def running_sum():
     ]
     constants = {"sum": np.zeros((1, 2), np.float32), "one": np.int64(1), "axes": np.int64([1])}
     return build(inputs, outputs, nodes, constants, streaming=True)
+
+
+def portable_sum(encoding="dense", sequence_length=None, *, total=False, **more):
+    """y[t] = y[t - 1] + x[t] from a start of 100, in the `uniform` layout. With `total`, z is the last frame of y."""
+    x = entry("x", "uniform", (2,), encoding, sequence_length=sequence_length)
+    inputs, outputs = [x], [entry("y", "uniform", (2,), role="value")]
+    nodes = {
+        "dense": [node("Identity", ["x"], ["frames"])],
+        "ids": [node("Gather", ["table", "x"], ["frames"])],
+        "sparse": [
+            node("Gather", ["table", "x_indices"], ["rows"]),
+            node("Einsum", ["x", "rows"], ["frames"], equation="...k,...kd->...d"),
+        ],
+    }[encoding]
+    nodes += [
+        node("CumSum", ["frames", "one"], ["sums"]),
+        node("Unsqueeze", ["sum", "axes"], ["before"]),
+        node("Add", ["sums", "before"], ["y"]),
+    ]
+    if total:
+        outputs.append(entry("z", "batch", (2,), role="value"))
+        nodes.append(node("Gather", ["y", "last"], ["z"], axis=1))
+    if more.get("streaming"):
+        inputs.append(entry("sum", "batch", (2,), role="state", recurrent=True))
+        outputs.append(entry("next_sum", "batch", (2,), role="state", id="sum_id", recurrent=True))
+        nodes.append(node("Gather", ["y", "last"], ["next_sum"], axis=1))
+    constants = {"sum": np.full((1, 2), 100, np.float32), "table": np.eye(2, dtype=np.float32)}
+    constants |= {"one": np.int64(1), "last": np.int64(-1), "axes": np.int64([1])}
+    return build(inputs, outputs, nodes, constants, **more)

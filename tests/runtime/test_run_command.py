@@ -32,7 +32,7 @@ def command(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("batch_size", ["1", "2", "64"])
-@pytest.mark.parametrize("layout", ["frames", "sequence", "packed"])
+@pytest.mark.parametrize("layout", ["frames", "sequence", "packed", "uniform"])
 def test_prints_outputs_under_the_files_ids(command, capsys, layout, batch_size):
     model = models.doubler(layout, shape=(2,))
     assert command(model, "data.ctf", "--stream", "S0=x", "--batch-size", batch_size) == 0

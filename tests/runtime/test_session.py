@@ -3,8 +3,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from hypothesis import given
@@ -12,8 +14,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from scipy.sparse import coo_matrix, csr_array, csr_matrix
 
+from cntk2onnx.execution.session import options_for
+from cntk2onnx.export.options import Options
 from cntk2onnx_runtime import InputError, OrtBackend, PackedValue, Session, SetupError
+from cntk2onnx_runtime.backend import PROBE_MODEL
 from cntk2onnx_runtime.signature import METADATA_KEY
+from cntk2onnx_runtime.values import to_array
 from tests.runtime import models
 
 EYE = np.eye(4, dtype=np.float32)
@@ -22,6 +28,7 @@ ONE_HOT = [EYE[ids] for ids in IDS]
 PADDED = np.stack([ONE_HOT[0], np.pad(ONE_HOT[1], [(0, 2), (0, 0)], constant_values=np.nan)])
 ENCODINGS = ["dense", "sparse", "ids"]
 SEQUENCE_LAYOUTS = ["frames", "sequence", "packed"]
+ALL_SEQUENCE_LAYOUTS = [*SEQUENCE_LAYOUTS, "uniform"]
 HAS_CUDA = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 
@@ -36,7 +43,7 @@ def assert_doubled(result, sequences):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("layout", SEQUENCE_LAYOUTS)
+@pytest.mark.parametrize("layout", ALL_SEQUENCE_LAYOUTS)
 def test_every_form_of_sequences(layout, encoding):
     unpacked = PackedValue.from_sequences(ONE_HOT)
     unpacked.unpack()
@@ -114,7 +121,7 @@ def test_sparse_samples_of_several_axes(encoding):
 
 @given(
     st.lists(st.integers(1, 5), min_size=1, max_size=5),
-    st.sampled_from(SEQUENCE_LAYOUTS),
+    st.sampled_from(ALL_SEQUENCE_LAYOUTS),
     st.sampled_from(["dense", "sparse"]),
     st.sampled_from([np.asarray, csr_matrix]),
 )
@@ -318,6 +325,39 @@ def test_cuda_never_falls_back_to_the_cpu(monkeypatch):
     assert asked[0] == ("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})
 
 
+def test_a_gpu_that_cannot_run_is_found_on_opening(monkeypatch):
+    class WithoutCudnn:
+        def __init__(self, *_, **__):
+            self.get_providers = lambda: ["CUDAExecutionProvider"]
+
+        def run(self, *_):
+            raise RuntimeError("dlopen failed for libcudnn.so")
+
+    trial = onnxruntime.InferenceSession(PROBE_MODEL, providers=["CPUExecutionProvider"])
+    assert trial.run(None, {"x": np.float32([[[2]]])})[0] == 8
+    assert [node.op_type for node in onnx.load_from_string(PROBE_MODEL).graph.node] == ["AveragePool", "MatMul", "Mul"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", WithoutCudnn)
+    with pytest.raises(SetupError, match=r"cuda:77: cuDNN is missing.*libcudnn\.so"):
+        Session(models.doubler("batch"), "cuda:77")
+
+
+def test_a_cpu_session_copies_a_result_from_a_gpu():
+    on_gpu = SimpleNamespace(
+        device_name=lambda: "cuda", shape=lambda: [4, 4], data_type=lambda: "tensor(float)", numpy=EYE.copy
+    )
+    for keep in (False, True):
+        assert_array_equal(to_array(doubler("batch").run({"x": on_gpu}, keep_on_device=keep)["y"]), 2 * EYE)
+
+
+def test_a_cntk_model_is_converted_for_its_device(monkeypatch):
+    monkeypatch.setattr("cntk2onnx.execution.session.check_device", lambda device: None)
+    asked = [("cpu", {}), ("cuda:1", {}), ("cuda", {"opset": 12}), ("cuda", {"target": "onnxruntime"})]
+    targets = [options_for(device, Options(**more)).resolved_target().name for device, more in asked]
+    assert targets == ["onnxruntime", "cuda", "portable", "onnxruntime"]
+
+
 def test_models_load_from_paths_and_bytes(tmp_path):
     path = tmp_path / "модель.onnx"
     path.write_bytes(models.doubler("batch").SerializeToString())
@@ -338,6 +378,7 @@ def test_what_cannot_be_loaded(tmp_path, monkeypatch):
         ("{", "damaged"),
         ('{"version": 1, "inputs": [{}], "outputs": []}', "damaged"),
         (signature.replace('"version": 1', '"version": 2'), "newer"),
+        (signature.replace('"batch"', '"tiled"'), "unknown layout"),
     ]:
         model.metadata_props[0].value = text
         with pytest.raises(SetupError, match=message):

@@ -58,6 +58,16 @@ def test_files_as_people_save_them(read, content, block_size):
     assert read(content, block_size=block_size) == SEQUENCES
 
 
+@pytest.mark.parametrize("block_size", [1, 1000])
+def test_a_stream_that_is_not_read_may_outlast_one_that_is(read, block_size):
+    content = "1 |words 1 2 |word 0:1\n1 |word 1:1\n1 |# note\n2 |words 3 4 |word 0:1\n2 |words 5 6\n"
+    words = [entry("words", "packed", (2,))]
+    assert read(content, words, block_size=block_size) == [(1, [[1, 2]]), (2, [[3, 4], [5, 6]])]
+    for cut_off in ("2 |wor", "3 |wrods 1 2 |word 0:1\n3 |words 1 2 |word 0:1"):
+        with pytest.raises(DataError, match="line 6: the line has no stream 'words'"):
+            read(content + cut_off, words, block_size=block_size)
+
+
 def test_without_an_id_on_the_first_line_every_line_is_a_sequence(read):
     assert read("|x 1 2\n\n5 |x 3 4\n5 |x 5 6\n", ENTRIES[:1]) == [(0, [[1, 2]]), (1, [[3, 4]]), (2, [[5, 6]])]
 
@@ -87,6 +97,11 @@ def test_aliases_and_shapes(read):
         ("11 |x 1 2 |w 1:", "expected index:value .* found '1:'"),
         ("11 |x 1 2", "the sequence that starts here has no stream 'w'"),
         ("11 |x 1 2 |x 1 2 |w", "stream 'x' appears twice"),
+        ("9 |X 1 2", "the line has no stream 'x' or 'w', but 'X'"),
+        ("9 |y 1 2", "the line has no stream 'x' or 'w', but 'y'"),
+        ("9 |x1 2 |w 0:1", "the line has no stream 'x', but 'x1'"),
+        ("9 |w 0:1 |x\xa01 2", "the line has no stream 'x', but"),
+        ("9", "the line ends after its sequence id"),
         ("11 | x 1 2", "a stream's name must follow"),
         ("11 1 2", r"expected '\|name' after the sequence id, found '1'"),
         ("a,b", "expected a sequence id .* found 'a,b'"),

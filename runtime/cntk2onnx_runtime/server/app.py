@@ -9,8 +9,9 @@ import socket
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
@@ -21,6 +22,7 @@ from starlette.exceptions import HTTPException
 from cntk2onnx_runtime.errors import SetupError
 from cntk2onnx_runtime.server.batcher import Batcher
 from cntk2onnx_runtime.server.bodies import Bodies
+from cntk2onnx_runtime.server.connections import WatchedConnection
 from cntk2onnx_runtime.server.limits import Limits, RefusalError
 from cntk2onnx_runtime.server.metrics import Metrics
 from cntk2onnx_runtime.server.model import Job, ServedModel
@@ -39,9 +41,11 @@ def create_app(session: Session, name: str = "model", limits: Limits | None = No
     """An ASGI application that serves `session` as the model `name`."""
     if name in ("", ".", "..") or "/" in name:
         raise SetupError(f"{name!r} cannot be a model's name, which is one part of a URL's path")
-    service = _Service(session, name, limits or Limits())
+    limits = limits or Limits()
+    service = _Service(session, name, limits)
     # The documentation pages would load scripts from the internet.
     app = FastAPI(openapi_url=None, exception_handlers={RefusalError: _on_error, HTTPException: _on_error})
+    app.state.limits = limits
     server = {"name": "cntk2onnx", "version": version("cntk2onnx"), "extensions": ["binary_tensor_data"]}
     metadata = {
         "name": name,
@@ -86,22 +90,29 @@ def listen(host: str = "127.0.0.1", port: int = 8000) -> socket.socket:
     return listener
 
 
-def serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[], object] = lambda: None) -> None:
-    """Answers until SIGINT or SIGTERM, lets the accepted requests finish, and returns."""
+def create_server(app: FastAPI) -> uvicorn.Server:
+    """A server that holds its connections to the application's limits, or else to the default ones."""
+    connection = partial(WatchedConnection, limits=getattr(app.state, "limits", Limits()))
     config = uvicorn.Config(
         app,
-        http="h11",  # It limits the size of headers.
+        http=cast("type[asyncio.Protocol]", connection),  # Built on h11, which limits the size of headers.
         ws="none",
         backlog=_BACKLOG,
         log_level="warning",
         timeout_graceful_shutdown=_STOP_SECONDS,
     )
-    server = uvicorn.Server(config)
+    return uvicorn.Server(config)
+
+
+def serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[], object] = lambda: None) -> None:
+    """Answers until SIGINT or SIGTERM, lets the accepted requests finish, and returns."""
+    server = create_server(app)
     with ExitStack() as stack:
         # uvicorn passes a signal on once it has stopped, which would make an orderly stop look like a failure.
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            previous = signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-            stack.callback(signal.signal, number, previous)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                previous = signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+                stack.callback(signal.signal, number, previous)
         on_ready()
         server.run([listener])
 

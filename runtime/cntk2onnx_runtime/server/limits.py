@@ -19,7 +19,9 @@ class Limits:
     max_batch_size: int = 64
     """Samples or sequences of different requests in one call. At 1, nothing is batched."""
     body_timeout: float = 60
-    """Seconds in which a body has to arrive."""
+    """Seconds in which a body has to arrive, and for which a client may leave its answer unread."""
+    header_timeout: float = 20
+    """Seconds in which a request's headers have to arrive, from when the connection opened or was last answered."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

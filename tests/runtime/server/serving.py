@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import httpx
 import numpy as np
-import uvicorn
 
 from cntk2onnx_runtime import OrtBackend, Session
 from cntk2onnx_runtime.server import Limits, create_app, listen
+from cntk2onnx_runtime.server.app import create_server
 
 INFER = "/v2/models/model/infer"
 
@@ -32,7 +32,7 @@ def serving(model, **limits):
     """Yields a client, and the gate in front of the model."""
     gate = Gate(model)
     app = create_app(Session.from_backend(gate), limits=Limits(**limits))
-    server = uvicorn.Server(uvicorn.Config(app, http="h11", ws="none", log_level="warning"))
+    server = create_server(app)
     with listen(port=0) as listener, connect(listener.getsockname()[1]) as client:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -167,3 +167,18 @@ def test_indices_are_read_exactly_or_refused(data):
     else:
         with pytest.raises(RefusalError):
             decode_request(body, None, inputs, {})
+
+
+def test_a_portable_file_is_served_without_lengths():
+    with serving(models.portable_sum("ids", 2, total=True)) as (client, _):
+        assert client.get("/v2/models/model").json()["inputs"] == [{"name": "x", "datatype": "INT64", "shape": [-1, 2]}]
+        found = outputs(client.post(INFER, json=message(x=[[0, 1], [1, 1]])))
+        assert found == {"y": [[[101, 100], [101, 101]], [[100, 101], [100, 102]]], "z": [[101, 101], [100, 102]]}
+        assert "index -1 is outside" in client.post(INFER, json=message(x=[[0, -1]])).json()["error"]
+
+
+def test_ids_are_ids_whatever_their_number():
+    with serving(models.doubler("batch", "ids")) as (client, _):
+        assert outputs(client.post(INFER, json=message(x=[0, 0, 1, 0]))) == {
+            "y": (2 * np.eye(4)[[0, 0, 1, 0]]).tolist()
+        }
