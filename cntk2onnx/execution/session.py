@@ -20,10 +20,10 @@ class Session(cntk2onnx_runtime.Session):
     """Runs an ONNX file, its bytes or a ModelProto. A CNTK model or a graph is first converted for the device."""
 
     def __init__(self, model: Model | Exported, device: str = "cpu", threads: int | None = None) -> None:
-        if isinstance(model, str | os.PathLike):
+        if isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
             is_exported = is_onnx(model)
         else:
-            is_exported = isinstance(model, bytes) or hasattr(type(model), "SerializeToString")
+            is_exported = hasattr(type(model), "SerializeToString")
         if is_exported:
             super().__init__(model, device, threads)  # type: ignore[arg-type]
         else:

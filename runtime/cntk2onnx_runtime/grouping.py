@@ -17,10 +17,8 @@ from cntk2onnx_runtime.values import shape_of, to_array
 Tensors = Mapping[str, Any]
 Sizes = tuple[int, ...]
 """The length of a sequence on each of the file's input axes."""
-
-# The tensors that exist only between the session and this module have names that no export has.
-_STARTED = "\0started"
-"""Which sequences of a stream have had a frame. The others have no state yet."""
+_PRIVATE = "\0"
+"""Starts the names of the lengths tensors, which exist only between the session and this module."""
 
 
 def needs_grouping(signature: Signature) -> bool:
@@ -45,24 +43,21 @@ class GroupingBackend:
         self._assigns = any(entry.role == "state" and not entry.recurrent for entry in file.inputs)
         has_frames = any(entry.layout == "frames" for entry in file.inputs)
         self._one_by_one = file.batch_size == 1 and not (file.mixes_batch or self._assigns or has_frames)
-        flags = Entry("state", _STARTED, _STARTED, "batch", "dense", {"values": _STARTED}, (), "bool", recurrent=True)
-        started = (flags,) if self._recurrent else ()
         self.signature = replace(
             file,
-            inputs=(*(_with_lengths(entry, _lengths_on(entry.axis)) for entry in file.inputs), *started),
-            outputs=(*(_with_lengths(entry, _lengths_of(entry)) for entry in file.outputs), *started),
+            inputs=tuple(_with_lengths(entry, _lengths_on(entry.axis)) for entry in file.inputs),
+            outputs=tuple(_with_lengths(entry, _lengths_of(entry)) for entry in file.outputs),
             batch_size=None if self._one_by_one else file.batch_size,
         )
 
     def groups(self, tensors: Tensors) -> list[tuple[Sizes, list[int]]]:
         """The rows that share each call, with their lengths. Raises InputError for a batch that cannot be split."""
         lengths = [tensors[_lengths_on(axis)].tolist() for axis in self._axes]
-        count = self._count(tensors)
-        started = tensors[_STARTED].tolist() if _STARTED in tensors else [False] * count
-        found: dict[tuple[Sizes, int], list[int]] = {}
-        for row, (*sizes, has_state) in enumerate(zip(*lengths, started, strict=True)):
-            found.setdefault((tuple(sizes), row if self._one_by_one else has_state), []).append(row)
-        groups = [(sizes, rows) for (sizes, _), rows in found.items()]
+        sizes_of_rows = list(zip(*lengths, strict=True)) or [()] * self._count(tensors)
+        found: dict[Sizes | int, list[int]] = {}
+        for row, sizes in enumerate(sizes_of_rows):
+            found.setdefault(row if self._one_by_one else sizes, []).append(row)
+        groups = [(sizes_of_rows[rows[0]], rows) for rows in found.values()]
         for sizes, rows in groups:
             self._check_sizes(sizes, rows[0])
         if len(groups) > 1 and (self._file.mixes_batch or self._assigns):
@@ -75,26 +70,25 @@ class GroupingBackend:
 
     def run(self, tensors: Tensors, resident: Collection[str] = ()) -> Tensors:
         groups, count = self.groups(tensors), self._count(tensors)
-        fed = {name: tensor for name, tensor in tensors.items() if not name.startswith("\0")}
-        started = tensors[_STARTED].copy() if _STARTED in tensors else np.zeros(count, bool)
-        if not started.any():
-            fed = {name: tensor for name, tensor in fed.items() if name not in self._recurrent}
+        fed = {name: tensor for name, tensor in tensors.items() if not name.startswith(_PRIVATE)}
+        for entry in self._batched:
+            if entry.recurrent and entry.tensors["values"] not in fed:  # In a portable file, zeros start a sequence.
+                fed[entry.tensors["values"]] = np.zeros((count, *_sample_shape(entry, [])), entry.dtype)
         if len(groups) == 1 and all(groups[0][0]):
             results = dict(self._run_in_steps(fed, groups[0][0], resident))
             for entry in self._file.outputs:
                 if entry.layout == "uniform":
                     batch, time = shape_of(results[entry.tensors["values"]])[:2]
                     results[_lengths_of(entry)] = np.full(batch, time, np.int64)
-            return results | {_STARTED: np.ones(count, bool)}
+            return results
 
         fed = {name: to_array(tensor) for name, tensor in fed.items()}
         parts = []
         for sizes, rows in groups:
-            if all(sizes):
-                parts.append((rows, part := self._run_rows(fed, sizes, rows, started[rows[0]])))
+            if all(sizes):  # ONNX Runtime's Scan and LSTM take no empty sequence.
+                parts.append((rows, part := self._run_rows(fed, sizes, rows)))
                 fed |= {name: part[output] for name, output in self._carried.items() if name not in self._recurrent}
-                started[rows] = True
-        return self._joined(parts, fed, count) | {_STARTED: started}
+        return self._joined(parts, fed, count)
 
     def _count(self, tensors: Tensors) -> int:
         given = (name for entry in self._batched if not entry.is_carried for name in entry.tensors.values())
@@ -113,7 +107,7 @@ class GroupingBackend:
             if any(sizes) or summaries:
                 raise InputError(f"sequence {row} has no frames, and this portable file cannot answer an empty chunk")
 
-    def _run_rows(self, fed: Tensors, sizes: Sizes, rows: list[int], started: bool) -> Tensors:
+    def _run_rows(self, fed: Tensors, sizes: Sizes, rows: list[int]) -> Tensors:
         """One group's results. In a batch of fixed size each row keeps its place, and copies fill the others."""
         taken = np.array(rows)
         if filled := self.signature.batch_size:
@@ -122,10 +116,7 @@ class GroupingBackend:
         lengths, own = dict(zip(self._axes, sizes, strict=True)), dict(fed)
         for entry in self._batched:
             for name in entry.tensors.values():
-                if entry.recurrent and not started:
-                    own.pop(name, None)
-                elif name in fed:
-                    own[name] = fed[name][taken, : lengths[entry.axis]] if entry.axis else fed[name][taken]
+                own[name] = fed[name][taken, : lengths[entry.axis]] if entry.axis else fed[name][taken]
         results = dict(self._run_in_steps(own, sizes, ()))
         if filled:
             names = [x.tensors["values"] for x in self._file.outputs if x.layout in ("batch", "uniform")]
@@ -166,11 +157,11 @@ class GroupingBackend:
 
 
 def _lengths_on(axis: str | None) -> str:
-    return f"\0axis {axis}"
+    return f"{_PRIVATE}axis {axis}"
 
 
 def _lengths_of(output: Entry) -> str:
-    return f"\0output {output.name}"
+    return f"{_PRIVATE}output {output.name}"
 
 
 def _with_lengths(entry: Entry, name: str) -> Entry:

@@ -35,7 +35,8 @@ class Input:
         self._rank = len(entry.shape)
         self._size = entry.size
         self._dense = entry.encoding == "dense"
-        self._shortcut = LoneMatrix(entry) if entry.encoding == "sparse" else None
+        self._fixed_length = entry.sequence_length if entry.keeps_sequences else None
+        self._shortcut = LoneMatrix(entry) if entry.encoding == "sparse" and not self._fixed_length else None
         self._takes_sequences = entry.dynamic_rank == 2
         self._needs_sequences = entry.keeps_sequences
         self._has_time_axis = entry.layout in ("sequence", "uniform")
@@ -70,6 +71,8 @@ class Input:
             if 0 in sizes and not self._takes_empty:
                 raise ValueError(f"sequence {sizes.index(0)} is empty")
             time = max(sizes)
+            if self._fixed_length and not min(sizes) == time == self._fixed_length:
+                raise ValueError(f"the model was exported for sequences of {self._fixed_length} frames")
             if self._lengths_name:
                 tensors[self._lengths_name] = lengths
             if not time:

@@ -47,6 +47,7 @@ class Session:
         self._recurrent = signature.links(recurrent=True)
         self._inputs = {entry.name: Input(entry) for entry in signature.inputs if not entry.is_carried}
         self._has_nothing_to_match = len(self._inputs) == 1 and signature.batch_size is None
+        self._reconciled = [(entry, axis) for entry in signature.inputs for axis in entry.reconciled_axes or ()]
         self._outputs = [entry for entry in signature.outputs if not entry.is_carried]
         self._result_tensors = tuple(entry.tensors["values"] for entry in self._outputs)
         self._state_inputs = {
@@ -127,9 +128,12 @@ class Session:
                 raise _disagreement(entry, batch, *sizes[None], "a batch of {}")
             axis = entry.axis or ""
             if given is not None and lengths.setdefault(entry.axis, given) is not given:
-                _check_same_lengths(entry, given, lengths[entry.axis], sizes[axis][1])
+                _check_same_lengths(entry, given, lengths[entry.axis], sizes[axis][1], "shares its axis with")
             if entry.layout != "batch" and sizes.setdefault(axis, (rows, entry.name))[0] != rows:
                 raise _disagreement(entry, rows, *sizes[axis], "{} frames")
+        for entry, axis in self._reconciled:
+            if entry.axis in lengths and axis in lengths and (lengths[entry.axis] != 1).any():
+                _check_same_lengths(entry, lengths[entry.axis], lengths[axis], sizes[axis][1], "is combined with")
         return tensors, lengths
 
     def _by_name(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -230,9 +234,9 @@ def _disagreement(entry: Entry, size: int, wanted: int, other: str, unit: str) -
     return InputError(f"input {entry.name!r} got {unit.format(size)}, but {other!r} got {unit.format(wanted)}")
 
 
-def _check_same_lengths(entry: Entry, given: Array, wanted: Array, other: str) -> None:
+def _check_same_lengths(entry: Entry, given: Array, wanted: Array, other: str, relation: str) -> None:
     if given.tobytes() != wanted.tobytes():
         raise InputError(
-            f"input {entry.name!r} got sequences of lengths {np.array2string(given, threshold=16)}, but it shares "
-            f"its axis with {other!r}, which got {np.array2string(wanted, threshold=16)}"
+            f"input {entry.name!r} got sequences of lengths {np.array2string(given, threshold=16)}, but it "
+            f"{relation} {other!r}, which got {np.array2string(wanted, threshold=16)}"
         )

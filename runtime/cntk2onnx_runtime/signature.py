@@ -39,6 +39,8 @@ class Entry:
     """For the `rng` input, the seed and offset that the model was saved with."""
     sequence_length: int | None = None
     """The only length that its sequences can have, if the time axis was fixed."""
+    reconciled_axes: tuple[str, ...] | None = None
+    """Other input axes whose lengths this input's must equal, unless all of its own are 1."""
 
     def __post_init__(self) -> None:
         if self.layout not in get_args(Layout) or self.encoding not in get_args(Encoding):

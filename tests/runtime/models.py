@@ -53,9 +53,9 @@ def doubler(layout, encoding="dense", shape=(4,), **more):
     return build([x], [y], nodes, constants, **more)
 
 
-def adder(first, second, second_axis="time"):
+def adder(first, second, second_axis="time", **more):
     """y = 2 a and z = 2 b, for inputs in the layouts `first` and `second`."""
-    inputs = [entry("a", first, (2,)), entry("b", second, (2,), axis=second_axis)]
+    inputs = [entry("a", first, (2,)), entry("b", second, (2,), axis=second_axis, **more)]
     outputs = [entry("y", first, (2,), role="value"), entry("z", second, (2,), role="value", axis=second_axis)]
     nodes = [node("Add", [x.name, x.name], [y.name]) for x, y in zip(inputs, outputs, strict=True)]
     for x, y in zip(inputs, outputs, strict=True):
@@ -105,7 +105,7 @@ def running_sum():
 
 
 def portable_sum(encoding="dense", sequence_length=None, *, total=False, **more):
-    """y[t] = y[t - 1] + x[t] from a start of 100, in the `uniform` layout. With `total`, z is the last frame of y."""
+    """y[t] = y[t - 1] + x[t], in the `uniform` layout. With `total`, z is the last frame of y."""
     x = entry("x", "uniform", (2,), encoding, sequence_length=sequence_length)
     inputs, outputs = [x], [entry("y", "uniform", (2,), role="value")]
     nodes = {
@@ -121,6 +121,7 @@ def portable_sum(encoding="dense", sequence_length=None, *, total=False, **more)
         node("Unsqueeze", ["sum", "axes"], ["before"]),
         node("Add", ["sums", "before"], ["y"]),
     ]
+    constants = {"table": np.eye(2, dtype=np.float32), "one": np.int64(1), "last": np.int64(-1), "axes": np.int64([1])}
     if total:
         outputs.append(entry("z", "batch", (2,), role="value"))
         nodes.append(node("Gather", ["y", "last"], ["z"], axis=1))
@@ -128,6 +129,6 @@ def portable_sum(encoding="dense", sequence_length=None, *, total=False, **more)
         inputs.append(entry("sum", "batch", (2,), role="state", recurrent=True))
         outputs.append(entry("next_sum", "batch", (2,), role="state", id="sum_id", recurrent=True))
         nodes.append(node("Gather", ["y", "last"], ["next_sum"], axis=1))
-    constants = {"sum": np.full((1, 2), 100, np.float32), "table": np.eye(2, dtype=np.float32)}
-    constants |= {"one": np.int64(1), "last": np.int64(-1), "axes": np.int64([1])}
+    else:
+        constants["sum"] = np.zeros((1, 2), np.float32)
     return build(inputs, outputs, nodes, constants, **more)

@@ -44,7 +44,7 @@ def one_hot(lengths, seed=0):
 
 
 def assert_sums(found, sequences):
-    assert [each.tolist() for each in found] == [(100 + each.cumsum(0)).tolist() for each in sequences]
+    assert [each.tolist() for each in found] == [each.cumsum(0).tolist() for each in sequences]
 
 
 @given(LENGTHS, st.sampled_from(["dense", "sparse", "ids"]), st.sampled_from([np.asarray, csr_matrix]))
@@ -52,7 +52,7 @@ def test_each_length_has_one_call(lengths, encoding, form):
     (model, shapes), sequences = session(encoding, total=True), one_hot(lengths)
     results = model.run({"x": [form(each) for each in sequences]})
     assert_sums(results["y"], sequences)
-    assert_array_equal(results["z"], [100 + each.sum(0) for each in sequences])
+    assert_array_equal(results["z"], [each.sum(0) for each in sequences])
     assert sorted(shapes) == sorted((lengths.count(length), length) for length in set(lengths))
 
 
@@ -72,6 +72,19 @@ def test_each_axis_counts():
         assert [each.tolist() for each in results[name]] == [(2 * each).tolist() for each in given_sequences]
     with pytest.raises(InputError, match="shares its axis"):
         Session(models.adder("uniform", "uniform")).run({"a": a, "b": b})
+
+
+def test_axes_that_the_model_combines_must_agree_unless_one_has_single_frames():
+    both = Session(models.adder("uniform", "uniform", "other", reconciled_axes=("time",)))
+    for lengths in ([2, 3], [1, 1]):
+        assert both.run({"a": one_hot([2, 3]), "b": one_hot(lengths)})["z"].lengths.tolist() == lengths
+    with pytest.raises(InputError, match=r"'b' got sequences of lengths \[1 3\], but it is combined with 'a'"):
+        both.run({"a": one_hot([2, 3]), "b": one_hot([1, 3])})
+
+
+def test_a_fixed_length_holds_in_other_layouts_too():
+    with pytest.raises(InputError, match="exported for sequences of 3 frames"):
+        Session(models.adder("batch", "packed", sequence_length=3)).check({"a": EYE, "b": one_hot([3, 2])})
 
 
 @pytest.mark.parametrize(
@@ -120,6 +133,6 @@ def test_a_file_of_one_step_runs_whole_sequences():
     for _ in range(2):
         results = model.run({"x": sequences})
         assert_sums(results["y"], sequences)
-        assert_array_equal(results["z"], [100 + each.sum(0) for each in sequences])
+        assert_array_equal(results["z"], [each.sum(0) for each in sequences])
     with pytest.raises(InputError, match="cannot answer an empty chunk"):
         model.stream().feed({"x": one_hot([1, 0])})

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from scipy.sparse import coo_matrix, csr_array, csr_matrix
 
+import cntk2onnx
 from cntk2onnx.execution.session import options_for
 from cntk2onnx.export.options import Options
 from cntk2onnx_runtime import InputError, OrtBackend, PackedValue, Session, SetupError
@@ -363,6 +364,13 @@ def test_models_load_from_paths_and_bytes(tmp_path):
     path.write_bytes(models.doubler("batch").SerializeToString())
     for source in (path, str(path), path.read_bytes()):
         assert_array_equal(Session(source).run({"x": EYE})["y"], 2 * EYE)
+
+
+def test_a_cntk_model_loads_from_bytes(pytestconfig):
+    path, feed = pytestconfig.rootpath / "conformance/cases/example/model.cntk", {"words": [[3, 1, 4]]}
+    sources = (path, path.read_bytes(), bytearray(cntk2onnx.convert(path).SerializeToString()))
+    first, *others = (cntk2onnx.Session(source).run(feed)["tags"][0].tolist() for source in sources)
+    assert others == [first, first]
 
 
 def test_what_cannot_be_loaded(tmp_path, monkeypatch):

@@ -152,7 +152,7 @@ def apply(model, rows, column_type=None, batch_size=2):
         (models.doubler("sequence", "sparse", (2,)), [[1, 0], [1]], [[[0, 2], [2, 0]], [[0, 2]]]),
         (models.doubler("batch", "sparse", (2,)), [[0.0, 3.0]], [[0, 6]]),
         (models.doubler("batch", "sparse", (2,)), [{"indices": [1], "values": [3.0]}], [[0, 6]]),
-        (models.portable_sum("ids", batch_size=1), [[1], [0, 0]], [[[100, 101]], [[101, 100], [102, 100]]]),
+        (models.portable_sum("ids", batch_size=1), [[1], [0, 0]], [[[0, 1]], [[1, 0], [2, 0]]]),
         (models.doubler("static", shape=(None,)), [[1.0], [2.0, 3.0]], [[2], [4, 6]]),
     ],
 )

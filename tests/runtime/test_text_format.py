@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from cntk2onnx_runtime import DataError
 from cntk2onnx_runtime.data import match_streams, open_data, text
 from cntk2onnx_runtime.data.numbers import WIDEST, MalformedNumber, parse_reals
+from cntk2onnx_runtime.data.text_block import TextBlock
 from cntk2onnx_runtime.values import to_array
 from tests.runtime.models import entry
 
@@ -73,8 +74,15 @@ def test_without_an_id_on_the_first_line_every_line_is_a_sequence(read):
 
 
 def test_ids_are_exact_and_may_return(read):
-    ids = [2**63, 2**63 + 1, 2**63]
+    ids = [2**63, 2**63 + 1, 2**63, 2**64 - 1, 9, 10**19]
     assert [key for key, _ in read("".join(f"{key} |x 1 2\n" for key in ids), ENTRIES[:1])] == ids
+
+
+def test_short_samples_can_be_filled_up():
+    block = TextBlock(b"|x 1\n|x\n|x 2 3\n", "data", 1)
+    assert block.dense(block.fields_of("x", 3), "x", 2, "float32", pad=True).tolist() == [[1, 0], [0, 0], [2, 3]]
+    with pytest.raises(DataError, match="line 3: stream 'x' has 2 values"):
+        block.dense(block.fields_of("x", 3), "x", 1, "float32", pad=True)
 
 
 def test_aliases_and_shapes(read):
@@ -104,6 +112,7 @@ def test_aliases_and_shapes(read):
         ("9", "the line ends after its sequence id"),
         ("11 | x 1 2", "a stream's name must follow"),
         ("11 1 2", r"expected '\|name' after the sequence id, found '1'"),
+        (f"{2**64} |x 1 2 |w", "expected a sequence id"),
         ("a,b", "expected a sequence id .* found 'a,b'"),
         ("11 |x 1 2\0", "this is not .* saved as UTF-8"),
     ],

@@ -15,7 +15,7 @@ from cntk2onnx_runtime.sparse import Array
 WIDEST = 32
 """Longer numbers take the slow path. A text needs this many spare bytes at its end."""
 
-_MOST_INTEGER_DIGITS = 19
+_LARGEST_INTEGER = b"%d" % (2**64 - 1)
 _NUMBER = re.compile(rb"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(256)])
 
@@ -37,7 +37,10 @@ def parse_integers(text: Array, starts: Array, ends: Array) -> Array:
     """Runs of digits, exactly, as uint64."""
     characters, inside, sizes = _characters(text, starts, ends)
     digits = characters - ord("0")
-    wrong = ((digits > 9) & inside).any(0) | (sizes < 1) | (sizes > _MOST_INTEGER_DIGITS)
+    wrong = ((digits > 9) & inside).any(0) | (sizes < 1) | (sizes > len(_LARGEST_INTEGER))
+    if len(characters) >= len(_LARGEST_INTEGER):
+        words = np.ascontiguousarray(characters[: len(_LARGEST_INTEGER)].T).view(f"S{len(_LARGEST_INTEGER)}").ravel()
+        wrong |= (sizes == len(_LARGEST_INTEGER)) & (words > _LARGEST_INTEGER)
     if wrong.any():
         raise MalformedNumber(int(wrong.argmax()))
     return _value(digits, inside).astype(np.uint64)
@@ -48,7 +51,7 @@ def parse_reals(text: Array, starts: Array, ends: Array) -> Array:
     characters, inside, sizes = _characters(text, starts, ends)
     digits = characters - ord("0")
     is_digit = (digits <= 9) & inside
-    if (is_digit == inside).all() and sizes.min(initial=1) > 0 and len(characters) <= _MOST_INTEGER_DIGITS:
+    if (is_digit == inside).all() and sizes.min(initial=1) > 0 and len(characters) < len(_LARGEST_INTEGER):
         return _value(digits, inside)
 
     characters *= inside.view(np.uint8)

@@ -107,13 +107,18 @@ class TextBlock:
         words = self._names[fields[self.counts(fields) > 0][:1]] + 1
         return all(ord(":") in self._text[self._starts[word] : self._ends[word]] for word in words)
 
-    def dense(self, fields: Array, stream: str, width: int, dtype: str) -> Array:
+    def dense(self, fields: Array, stream: str, width: int, dtype: str, *, pad: bool = False) -> Array:
+        """With `pad`, a sample that is too short is filled up with zeros, as CNTK's reader does."""
         counts = self.counts(fields)
         values = self._reals(*self._words(fields, counts), dtype, f"a number in stream {stream!r}")
-        if (wrong := counts != width).any():
+        if (wrong := counts > width if pad else counts != width).any():
             message = f"stream {stream!r} has {counts[wrong][0]} values, but a sample has {width}"
             raise self.error(self.field_lines[fields[wrong][0]], message)
-        return values.reshape(len(fields), width)
+        if len(values) == len(fields) * width:
+            return values.reshape(len(fields), width)
+        samples = np.zeros((len(fields), width), dtype)
+        samples[np.arange(width) < counts[:, None]] = values
+        return samples
 
     def sparse(self, fields: Array, stream: str, width: int, dtype: str) -> SparseRows:
         counts = self.counts(fields)

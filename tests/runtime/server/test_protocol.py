@@ -173,7 +173,7 @@ def test_a_portable_file_is_served_without_lengths():
     with serving(models.portable_sum("ids", 2, total=True)) as (client, _):
         assert client.get("/v2/models/model").json()["inputs"] == [{"name": "x", "datatype": "INT64", "shape": [-1, 2]}]
         found = outputs(client.post(INFER, json=message(x=[[0, 1], [1, 1]])))
-        assert found == {"y": [[[101, 100], [101, 101]], [[100, 101], [100, 102]]], "z": [[101, 101], [100, 102]]}
+        assert found == {"y": [[[1, 0], [1, 1]], [[0, 1], [0, 2]]], "z": [[1, 1], [0, 2]]}
         assert "index -1 is outside" in client.post(INFER, json=message(x=[[0, -1]])).json()["error"]
 
 
