@@ -10,6 +10,7 @@ from cntk2onnx.export.roles import Roles, find_roles
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import GraphFunction, GraphVariable
 from cntk2onnx.lowering.selection import ALL_PARAMETERS, Selection
+from cntk2onnx.lowering.settle import settle
 from cntk2onnx_runtime.signature import Encoding
 
 
@@ -31,6 +32,7 @@ def choose(
         if encodings.setdefault(index.resolve(x), "ids") != "ids":
             raise GraphError(f"the input {x.name or x.uid!r} cannot be both dense and token ids")
 
+    training = options.training or bool(options.gradients)
     selection = Selection(
         index,
         outputs,
@@ -39,7 +41,9 @@ def choose(
         encodings=encodings,
         differentiated=ALL_PARAMETERS if options.gradients == ALL_PARAMETERS else select(options.gradients or ()),
         carried=carried,
-        training=options.training or bool(options.gradients),
+        training=training,
+        learning_phase=None if options.saved_phase else int(training),
         streaming=options.streaming,
+        continuing=options.continuing,
     )
-    return selection, roles
+    return settle(selection), roles

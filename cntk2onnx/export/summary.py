@@ -15,7 +15,8 @@ from cntk2onnx.export.roles import find_roles
 from cntk2onnx.graph.axis import DEFAULT_SEQUENCE_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
-from cntk2onnx.lowering.idioms import shortcut
+from cntk2onnx.lowering.selection import Selection
+from cntk2onnx.lowering.settle import with_batch_reshapes
 from cntk2onnx.lowering.steps import Steps, components
 from cntk2onnx.lowering.translation import Translation, type_of
 from cntk2onnx.lowering.walk import find_op, unsupported
@@ -24,7 +25,8 @@ from cntk2onnx.lowering.walk import find_op, unsupported
 @paused_collection()
 def summarize(root: GraphFunction, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
     index = GraphIndex(root)
-    roles, steps = find_roles(root, index), Steps(index, root.outputs, shortcut=shortcut)
+    given = {index.resolve(index.select(key)): tuple(shape) for key, shape in shapes.items()}
+    roles, steps = find_roles(root, index), with_batch_reshapes(Selection(index, root.outputs, shapes=given)).steps()
     types = _types(index, steps, roles.predictions, shapes)
     labels, criteria = set(roles.labels), set(roles.criteria)
 

@@ -8,7 +8,9 @@ from collections.abc import Container
 from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import GraphVariable, Kind
+from cntk2onnx.lowering.ops.batch_axis import reshape_with_batch
 from cntk2onnx.lowering.ops.context import Call, Context
+from cntk2onnx.lowering.ops.known_functions import reshape_batch
 from cntk2onnx.lowering.ops.reduction import reduce_elements
 from cntk2onnx.lowering.ops.regions import PROPOSAL_LAYER
 from cntk2onnx.lowering.ops.registry import Op
@@ -17,7 +19,14 @@ from cntk2onnx.lowering.steps import Step
 
 EDGE = "first or last frame"
 OVER_TIME = "reduction over the sequence"
-IDIOMS = {EDGE: Op(edge, along_sequence=True), OVER_TIME: Op(reduce_elements, along_sequence=True)}
+RESHAPE_WITH_BATCH = "reshape that includes the batch axis"
+RESHAPE_BATCH = "ReshapeBatch of Keras"
+IDIOMS = {
+    EDGE: Op(edge, along_sequence=True),
+    OVER_TIME: Op(reduce_elements, along_sequence=True),
+    RESHAPE_WITH_BATCH: Op(reshape_with_batch),
+    RESHAPE_BATCH: Op(reshape_batch),
+}
 _NEUTRAL_PADDINGS = (("Sum", 0), ("Max", -math.inf))
 
 
@@ -58,6 +67,14 @@ def shortcut(index: GraphIndex, step: Step, given: Container[GraphVariable]) -> 
     ):
         attributes = {"reductionOpName": name, "axis": GraphAxis(AxisKind.OPERAND_SEQUENCE)}
         return Step(step.function, OVER_TIME, attributes, unpack.inputs)
+    # Keras reshapes through the batch axis in every Reshape and TimeDistributed layer.
+    if (
+        step.op == "ToBatch"
+        and len(step.inputs) == 1
+        and (reshape := made_by(step.inputs[0], ("Reshape",), 1))
+        and (unpack := made_by(reshape.inputs[0], ("UnpackBatch",), 1))
+    ):
+        return Step(step.function, RESHAPE_WITH_BATCH, reshape.attributes, unpack.inputs)
     if step.op == "UserFunction" and step.attributes.get("native") and step.attributes.get("op_name") == PROPOSAL_LAYER:
         return Step(step.function, PROPOSAL_LAYER, step.attributes.get("state", {}), step.inputs)
     return step

@@ -17,12 +17,12 @@ from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.model import FREE, GraphVariable, Kind
 from cntk2onnx.lowering.boundary import Boundary, Sink, Source
-from cntk2onnx.lowering.idioms import shortcut
+from cntk2onnx.lowering.keras import is_learning_phase
 from cntk2onnx.lowering.ops.context import ORIGINS, Context
 from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.ops.operand import Operand
+from cntk2onnx.lowering.padding import padding_shows
 from cntk2onnx.lowering.selection import Selection
-from cntk2onnx.lowering.steps import Steps
 from cntk2onnx.lowering.walk import Walk
 
 
@@ -32,14 +32,15 @@ class Translation:
     @paused_collection()
     def __init__(self, selection: Selection) -> None:
         self.index, self.outputs, self.boundary = selection.index, selection.outputs, Boundary()
-        self.context = Context(training=selection.training, streaming=selection.streaming)
+        self.context = Context(training=selection.training, streaming=selection.streaming, carrying=selection.carrying)
         if selection.continuing:
             origins = self.boundary.feed("state", ORIGINS, ORIGINS, self.boundary.layout(None), (), core.INT64)
             origins.recurrent, self.context.origins = True, origins.leaves["values"]
         self._cuts, self._shapes, self._encodings = selection.cuts, selection.shapes, selection.encodings
+        self._open_axes, self._learning_phase = selection.open_axes, selection.learning_phase
 
-        self.steps = Steps(self.index, self.outputs, self._cuts, shortcut)
-        walk = Walk(self.index, self.steps, self.context)
+        self.steps = selection.steps()
+        walk = self.walk = Walk(self.index, self.steps, self.context)
         if isinstance(selection.differentiated, str):
             self.differentiated = [x for x in self.steps.leaves if x.kind == Kind.PARAMETER and x not in self._cuts]
         else:
@@ -59,7 +60,24 @@ class Translation:
     @property
     def mixes_batch(self) -> bool:
         """Whether one sample's results can depend on the others in its batch."""
-        return self.context.mixes_batch or bool(self.differentiated)
+        outputs = [self.index.resolve(x) for x in self.outputs]
+        layouts = (self.values[x].layout for x in outputs)
+        has_other_rows = any(layout and layout.batch is not self.boundary.batch for layout in layouts)
+        if self.context.mixes_batch or self.differentiated or has_other_rows:
+            return True
+        return padding_shows(self.walk, outputs)
+
+    def batch_size(self, wanted: int | None) -> int | None:
+        """The size to fix the batch at. A graph that joins the batch with rows of its own allows only their number."""
+        for step in self.steps.values():
+            batches = {layout.batch for x in step.inputs if (layout := self.values[x].layout)}
+            for size in batches:
+                if isinstance(size, int) and self.boundary.batch in batches:
+                    if wanted not in (None, size):
+                        node = self.index.describe(step.function)
+                        raise GraphError(f"{node} was made for a batch of {size}, so the batch size cannot be {wanted}")
+                    wanted = size
+        return wanted
 
     def _is_fed(self, variable: GraphVariable) -> bool:
         return variable in self._cuts or variable.kind in (Kind.INPUT, Kind.PLACEHOLDER)
@@ -87,6 +105,8 @@ class Translation:
                 operand = self._input(variable).operand()
             elif variable.value is None:
                 raise GraphError(f"the {variable.kind.value} {variable.name or variable.uid!r} has no value yet")
+            elif self._learning_phase is not None and is_learning_phase(variable):
+                operand = Operand.static(core.constant(np.full_like(variable.value, self._learning_phase)))
             elif variable in self._carried:
                 operand = self.boundary.carry_over(variable.uid, variable.name, variable.value).operand()
             elif variable in self._differentiated:
@@ -109,8 +129,10 @@ class Translation:
             raise GraphError(
                 f"the shape of {shown.name or shown.uid!r} is unknown; give it with --shape {shown.uid}=N,..."
             )
+        # Other sizes than a real input was saved with are for `settle` to judge.
         if typed.shape is not None and (
-            len(shape) != len(typed.shape) or any(0 < n != m for n, m in zip(typed.shape, shape, strict=True))
+            len(shape) != len(typed.shape)
+            or (variable in self._cuts and any(0 < n != m for n, m in zip(typed.shape, shape, strict=True)))
         ):
             raise GraphError(f"the shape {shape} does not fit {shown.name or shown.uid!r}, which has {typed.shape}")
         if 0 in shape:
@@ -119,7 +141,8 @@ class Translation:
             raise UnsupportedError(
                 f"the input {shown.name or shown.uid!r} is {typed.dtype}, a type that CNTK only stores"
             )
-        axes = (BATCH_AXIS, DEFAULT_SEQUENCE_AXIS) if typed.dynamic_axes is None else typed.dynamic_axes
+        open_axis = GraphAxis.sequence(self._open_axes.get(variable, DEFAULT_SEQUENCE_AXIS.name))
+        axes = (BATCH_AXIS, open_axis) if typed.dynamic_axes is None else typed.dynamic_axes
         sequence = next((axis.name for axis in axes if axis.kind == AxisKind.SEQUENCE), None)
         layout = self.boundary.layout(sequence) if axes else None
         encoding = self._encodings.get(variable, "sparse" if typed.is_sparse and min(shape, default=0) > 0 else "dense")

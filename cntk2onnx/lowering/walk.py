@@ -34,6 +34,8 @@ def unsupported(index: GraphIndex, steps: Steps) -> list[str]:
 def _advice(step: Step) -> str:
     if step.op != user.USER_FUNCTION:
         return ""
+    if user.is_reshape_batch(step.function):
+        return f": Keras did not save the shape of its result. Give it with --shape {step.function.uid}=N,..."
     return f": its code is not in the file. {user.ways_out(step.attributes['op_name'])}"
 
 
@@ -57,8 +59,9 @@ class Walk:
 
     def call(self, step: Step) -> Call:
         attributes = self._crops.attributes(step) if step.op == "Crop" else step.attributes
+        function, ids = step.function, [x.uid for x in step.inputs]
         return Call(
-            step.function.uid, attributes, self.context, [x.uid for x in step.inputs], len(step.function.outputs)
+            function.uid, attributes, self.context, ids, len(function.outputs), function in self.context.carrying
         )
 
     def assigned(self) -> list[GraphVariable]:
@@ -107,7 +110,8 @@ class Walk:
         try:
             yield
         except Error as error:
-            raise type(error)(f"{self.index.describe(step.function)}: {error}") from error
+            error.args = (f"{self.index.describe(step.function)}: {error}",)
+            raise
         except OverflowError as error:
             raise GraphError(f"{self.index.describe(step.function)}: a size or an offset is beyond 64 bits") from error
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from cntk2onnx import core
-from cntk2onnx.core import Node
+from cntk2onnx.core import Dim, Node
 from cntk2onnx.errors import GraphError
+from cntk2onnx.graph.model import GraphFunction
 
 ORIGINS = "sequence_origins"
 """The id of the input that feeds `Context.origins`."""
@@ -20,10 +21,16 @@ class Context:
 
     training: bool = False
     streaming: bool = False
+    carrying: Collection[GraphFunction] = ()
+    """When streaming, the functions that go on from the previous call. The others get whole sequences each time."""
     origins: Node | None = None
     """With start flags, the row that each sequence begins from, among the last call's states and then fresh ones."""
     mixes_batch: bool = False
     """Set by an op whose result for one sample can depend on the others."""
+    folded: dict[Dim, tuple[Dim, int]] = field(default_factory=dict)
+    """For a batch whose rows are parts of samples: the number of samples, and the number of rows that each fills."""
+    equal_lengths: set[Node] = field(default_factory=set)
+    """The lengths of sequences that were made from a static axis, and so are the same for all samples."""
     assigned: dict[str, Node] = field(default_factory=dict)
     """The value, without the axis of rows, that each assigned variable has after the call."""
     resumed: dict[str, Node] = field(default_factory=dict)
@@ -47,6 +54,8 @@ class Call:
     context: Context
     input_ids: Sequence[str] = ()
     outputs: int = 1
+    streams: bool = False
+    """Whether this use goes on from the previous call."""
 
     def __getitem__(self, key: str) -> Any:
         if key not in self.attributes:

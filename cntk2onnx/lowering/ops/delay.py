@@ -51,12 +51,10 @@ class Delay:
         value = core.broadcast(value, (layout.batch, offset, *self.shape))
         if self.call.context.origins is not None and not self.future:
             return resume(self.call, value)
-        if not self.call.context.streaming:
+        if not self.call.streams:
             return value
         if self.future:
             raise GraphError("it looks ahead, so the model cannot stream")
-        if initial.level == Level.FRAME:
-            raise GraphError("its initial state is the end of a sequence, so the model cannot stream")
         return resume(self.call, value)
 
     def shift(self, frames: Node, initial: Operand) -> Node:

@@ -28,7 +28,7 @@ def _clip(x: Node, low: Node, high: Node) -> Node:
     return core.where(core.less(x, low), core.stop_gradient(low), inside)
 
 
-def _straight_through(x: Node) -> Node:
+def straight_through(x: Node) -> Node:
     passed = core.masked(x, core.less_equal(core.absolute(x), 1))
     return 2 * core.cast(core.greater(x, 0), x.dtype) - 1 + (passed - core.stop_gradient(passed))
 
@@ -64,7 +64,7 @@ _UNARY: _Table = {
     "Tanh": (core.tanh, "The hyperbolic tangent."),
     "ReLU": (core.relu, "max(x, 0)."),
     "ELU": (core.elu, "x, and exp(x) - 1 below 0."),
-    "StraightThrough": (_straight_through, "1 above 0, else -1. The gradient passes within [-1, 1]."),
+    "StraightThrough": (straight_through, "1 above 0, else -1. The gradient passes within [-1, 1]."),
     "Sin": (core.sin, "The sine."),
     "Cos": (core.cos, "The cosine."),
     "Tan": (core.tan, "The tangent."),

@@ -13,6 +13,14 @@ from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.lowering.ops.layout import Layout, SequenceLayout
 
 
+class AxesDiffer(GraphError):
+    """An op got frames on several sequence axes, where it needs one."""
+
+    def __init__(self, message: str, axes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.axes = axes
+
+
 class Level(enum.IntEnum):
     """How many rows are stored. A value stays narrower than its layout until it meets a wider one."""
 
@@ -117,13 +125,14 @@ def align(*operands: Operand) -> list[Operand]:
     """The operands on one layout and level. Static values keep their single row, which broadcasts."""
     # Two layouts of one axis are checked against each other, which cannot be done on the rows of a single step.
     layout = max(operands, key=lambda x: (level_of(x.layout), x.value.in_loop)).layout
+    axes = list(dict.fromkeys(x.layout.axis for x in operands if isinstance(x.layout, SequenceLayout)))
+    if len(axes) > 1:
+        raise AxesDiffer(f"its operands lie on different sequence axes, {axes[0]!r} and {axes[1]!r}", axes)
     level = max(x.level for x in operands)
     return [Operand(_rows_for(x, layout, level), layout, level) for x in operands]
 
 
 def _rows_for(x: Operand, layout: Layout | None, level: Level) -> Node:
-    if isinstance(x.layout, SequenceLayout) and isinstance(layout, SequenceLayout) and x.layout.axis != layout.axis:
-        raise GraphError(f"its operands lie on different sequence axes, {layout.axis!r} and {x.layout.axis!r}")
     if layout is None or x.level == Level.STATIC:
         return x.value
     if x.level == Level.FRAME:

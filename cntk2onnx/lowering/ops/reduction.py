@@ -71,7 +71,7 @@ def reduce_elements(call: Call, x: Operand) -> Operand:
         if name == "Mean":
             lengths = core.reshape(layout.lengths, (layout.batch,) + (1,) * x.rank)
             value = value * (core.cast(layout.longest, x.dtype) / core.cast(lengths, x.dtype))
-        if call.context.streaming and name in _RUNNING:
+        if call.streams and name in _RUNNING:
             value = so_far(call, value, neutral, _RUNNING[name])
         result = Operand.of(value, layout.per_sequence)
     else:

@@ -88,7 +88,7 @@ def edge(call: Call, x: Operand) -> Operand:
     if x.level != Level.FRAME:
         return Operand(x.value, layout.per_sequence, x.level)
     frame = Operand.of(core.Edge(call["last"])(x.value, layout.lengths), layout.per_sequence)
-    return _edge_so_far(call, frame, layout.lengths) if call.context.streaming else frame
+    return _edge_so_far(call, frame, layout.lengths) if call.streams else frame
 
 
 def _edge_so_far(call: Call, frame: Operand, lengths: core.Node) -> Operand:
@@ -130,7 +130,6 @@ def reconcile_dynamic_axis(call: Call, x: Operand, like: Operand) -> Operand:
 def unpack_sequence(call: Call, x: Operand) -> tuple[Operand, ...]:
     """Makes the sequence axis a free static axis, padded to the longest sequence of the batch, with its mask."""
     layout = x.sequences
-    call.context.mixes_batch = True
     values = [layout.unpack(x.all_rows(), call["sequenceUnpackPaddingValue"])]
     if not call["sequenceUnpackSuppressMaskOutput"]:
         values.append(core.cast(core.mask(layout.lengths, layout.longest), x.dtype))
@@ -149,6 +148,8 @@ def to_sequence(call: Call, x: Operand, lengths: Operand | None = None) -> Opera
     padded = _padded(x)
     counts = core.as_node(x.shape[0]) if lengths is None else _indices(lengths)
     layout = SequenceLayout.of(new_axis(call, "") or call.uid, core.broadcast(counts, padded.shape[:1]))
+    if lengths is None:
+        call.context.equal_lengths.add(layout.lengths)
     return Operand.of(core.pack(padded, layout.lengths, layout.frames), layout)
 
 

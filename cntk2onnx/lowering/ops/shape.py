@@ -1,4 +1,4 @@
-"""Ops that rearrange the cells of a sample, or move an axis between the sample and the batch."""
+"""Ops that rearrange the cells of a sample."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from cntk2onnx.core import Dim, Node
 from cntk2onnx.errors import GraphError
 from cntk2onnx.graph.axis import GraphAxis
 from cntk2onnx.lowering.ops.context import Call
-from cntk2onnx.lowering.ops.layout import Layout
 from cntk2onnx.lowering.ops.operand import Operand, align, position
 from cntk2onnx.lowering.ops.registry import cntk_op
 
@@ -162,21 +161,3 @@ def top_k(call: Call, x: Operand) -> tuple[Operand, Operand]:
     shape: tuple[Dim, ...] = indices.shape[1:] if x.rank else ()
     found = x.with_value(core.take_along(value, indices, -1))
     return found.reshape(shape), x.with_value(core.cast(indices, x.dtype)).reshape(shape)
-
-
-@cntk_op("ToBatch")
-def to_batch(call: Call, x: Operand) -> Operand:
-    """Makes the first axis of a static value the batch axis."""
-    if x.layout is not None or x.rank == 0:
-        raise GraphError("the operand must have a static axis and no dynamic ones")
-    call.context.mixes_batch = True
-    return Operand.of(x.only_row(), Layout(x.shape[0]))
-
-
-@cntk_op("UnpackBatch")
-def unpack_batch(call: Call, x: Operand) -> Operand:
-    """Makes the batch axis the first static axis."""
-    if type(x.layout) is not Layout:
-        raise GraphError("the operand must have a batch axis and no sequence axis")
-    call.context.mixes_batch = True
-    return Operand.static(x.all_rows())

@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from cntk2onnx import core
 from cntk2onnx.core import Node
+from cntk2onnx.core.primitives.sequences import Resume
 from cntk2onnx.errors import GraphError
 from cntk2onnx.lowering.ops.context import Call
 
 
 def resume(call: Call, fresh: Node) -> Node:
     """What the op left after the previous chunk, or `fresh` for the first."""
-    batch, *shape = fresh.shape
+    shape = fresh.shape[1:]
     if not all(isinstance(n, int) for n in shape):
         raise GraphError("its state has a free dimension, so the model cannot stream")
     # By default the input has no rows, and the fresh state comes first.
@@ -20,9 +21,7 @@ def resume(call: Call, fresh: Node) -> Node:
     given = call.context.resumed[call.uid] = core.leaf("state", fresh.dtype, (rows, *shape))
     if call.context.origins is not None:
         return core.take(core.concat([given, fresh], 0), call.context.origins)
-    fits = core.equal(rows * (rows - batch), 0)
-    joined = core.require(core.concat([given, fresh], 0), fits, "a state must have one row for each sequence")
-    return core.narrow(joined, 0, 0, batch)
+    return Resume()(given, fresh)
 
 
 def so_far(call: Call, chunk: Node, start: float, merge: Callable[[Node, Node], Node]) -> Node:

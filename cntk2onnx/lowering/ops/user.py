@@ -1,4 +1,4 @@
-"""User functions. The strings that a file names them by are keys of the two tables here, and are never imported."""
+"""User functions. The strings that a file names them by are keys of tables, and are never imported."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cntk2onnx.errors import GraphError
+from cntk2onnx.graph.model import GraphFunction
 from cntk2onnx.lowering.ops.context import Call
+from cntk2onnx.lowering.ops.known_functions import KERAS_RESHAPE, KNOWN_FUNCTIONS
 from cntk2onnx.lowering.ops.operand import Operand
 from cntk2onnx.lowering.ops.registry import cntk_op
 
@@ -31,7 +33,25 @@ def registered(table: Mapping[str, Implementation], attributes: Mapping[str, Any
 
 
 def implementation(attributes: Mapping[str, Any]) -> Implementation | None:
-    return registered(equivalents, attributes) or attributes.get(CODE) or registered(deserializers, attributes)
+    own = registered(equivalents, attributes) or attributes.get(CODE) or registered(deserializers, attributes)
+    return own or (_known if _class_of(attributes) in KNOWN_FUNCTIONS else None)
+
+
+def _class_of(attributes: Mapping[str, Any]) -> tuple[str, str]:
+    return attributes["module"], attributes.get("class", "")
+
+
+def _known(call: Call, operands: Sequence[Operand]) -> Sequence[Operand]:
+    if len(operands) != 1:
+        raise GraphError(f"the number of its inputs must be 1, not {len(operands)}")
+    return [KNOWN_FUNCTIONS[_class_of(call.attributes)](call, operands[0])]
+
+
+def is_reshape_batch(function: GraphFunction) -> bool:
+    """Whether it is Keras' ReshapeBatch, with no code of the user's in its place."""
+    if function.op != USER_FUNCTION or len(function.inputs) != 1 or len(function.outputs) != 1:
+        return False
+    return _class_of(function.attributes) == KERAS_RESHAPE and implementation(function.attributes) is None
 
 
 def ways_out(op_name: str) -> str:
