@@ -91,7 +91,7 @@ class _Criterion:
     samples: int = 0
 
     def add(self, value: Any, label_samples: int) -> None:
-        """One that is summed over its batch already counts the batch's labels, as in CNTK."""
+        """As in CNTK, a criterion that the model sums over the batch counts as many samples as the labels have."""
         from cntk2onnx_runtime import PackedValue
 
         values = value.frames_of(0, len(value)) if isinstance(value, PackedValue) else value

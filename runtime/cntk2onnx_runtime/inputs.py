@@ -218,7 +218,7 @@ class Input:
         return tensor, None, np.array(shape_of(tensor)[:1], np.int64) if self._needs_sequences else None
 
     def _split_list(self, items: Any) -> tuple[Any, Any, Array | None]:
-        """Each item is a sequence or, where it has no axis to spare, one sample."""
+        """Each item is a sequence or, if it has only the axes of a sample, one sample."""
         if not len(items):
             raise ValueError("the batch is empty")
         if is_sparse(items[0]):
@@ -337,7 +337,7 @@ def describe(value: Any) -> str:
 
 
 def _padded(frames: Any, lengths: Array, time: int) -> Array:
-    """Input padding may hold anything, so the frames that follow fill it: one gather, and nothing to clear."""
+    """Frames as [batch, time, ...]. Input padding may hold anything, so one gather fills it with the next frames."""
     array = frames if type(frames) is np.ndarray else to_array(frames)
     if len(lengths) == 1:
         return array[None]

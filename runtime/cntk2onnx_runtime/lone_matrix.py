@@ -1,4 +1,4 @@
-"""A shortcut for a batch of one sparse sample or one-hot sequence, whose call is so short that every step shows."""
+"""A shortcut for a batch of one sparse sample or one-hot sequence, where preparing the call takes much of its time."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from cntk2onnx_runtime.sparse import Array, SparseRows
 from cntk2onnx_runtime.values import PackedValue
 
 _MAX_ENTRIES = 128
-"""Up to here, Python's lists are quicker than NumPy's functions, which the last call has pushed out of the cache."""
+"""Up to this size Python's lists are quicker than NumPy, whose code each model run evicts from the CPU's cache."""
 _INT64 = np.dtype(np.int64)
 _COUNTING = list(range(_MAX_ENTRIES + 1))
 _LENGTHS = list(np.broadcast_to(np.array(_COUNTING, _INT64)[:, None], (len(_COUNTING), 1)))
-"""Read-only, so that all calls can share them."""
+"""The lengths tensor for one sequence of each length. They are read-only, so that all calls can share them."""
 
 
 class LoneMatrix:
-    """Feeds a small CSR matrix that is a table already: it has one row, or one entry in each.
+    """Feeds a small CSR matrix that needs no padding, because it has one row, or one entry in each row.
 
     It gives exactly what `Input` would. It declines everything else, faults included, and `Input` then deals with it.
     """

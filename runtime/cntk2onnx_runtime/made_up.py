@@ -23,7 +23,7 @@ class _Attempt:
 
 
 _ATTEMPTS = (
-    _Attempt((5, 1, 3), 32, 0.05, 0.95),  # As an index, each of these is 0; as a weight or probability, it is valid.
+    _Attempt((5, 1, 3), 32, 0.05, 0.95),  # Such values are valid as an index (0), a weight or a probability.
     _Attempt((9, 12, 10), 64, 1.0, 1.0),  # Long enough for slices and windows, and valid as a length or a flag.
     _Attempt((40, 33, 35), 224, 0.05, 0.95),
 )

@@ -17,7 +17,7 @@ from cntk2onnx_runtime.sparse import Array, largest
 Shape = tuple[int, ...]
 Numbers = Callable[[], Iterable[Array]]
 """Gives an array's numbers in pieces. It is called only where the shape leaves a doubt."""
-_PLAIN = frozenset({np.ndarray, int, float})
+_LISTS, _PLAIN_NUMBERS = (list, tuple), (int, float)
 
 
 def is_sample(entry: Entry, shape: Shape) -> bool:
@@ -41,6 +41,8 @@ def holds_ids(entry: Entry, shape: Shape, dtype: np.dtype[Any], numbers: Numbers
     """
     if not can_be_ids(entry, len(shape), dtype):
         return False
+    if len(entry.shape) == 1 and entry.shape not in (shape[-1:], (None,), (1,)):
+        return True  # The usual case, settled without the search below: the last axis is not the vocabulary's size.
     if any(is_sample(entry, shape[leading:]) for leading in range(known_axes, len(shape) + 1)):
         _refuse_if_samples_are_possible(entry, shape, numbers)
     return True
@@ -84,8 +86,8 @@ def refuse_masked(value: Any) -> None:
         if not value.dtype.hasobject:
             return
         value = value.ravel()
-    elif not isinstance(value, list | tuple):
+    elif not isinstance(value, _LISTS) or not value or type(value[0]) in _PLAIN_NUMBERS:
         return
-    if not _PLAIN.issuperset(map(type, value)):
-        for item in value:
+    for item in value:
+        if type(item) is not np.ndarray:
             refuse_masked(item)

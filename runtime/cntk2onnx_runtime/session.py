@@ -137,7 +137,7 @@ class Session:
         return tensors, lengths
 
     def _by_name(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The less usual keys: an input's id, and its lengths tensor beside padded data."""
+        """The less usual keys: an input's id, and its lengths tensor beside an array."""
         if not isinstance(inputs, Mapping):
             raise InputError(
                 f"inputs are a dictionary with the keys {quoted(self._inputs)}, not {type(inputs).__name__}"
@@ -151,7 +151,8 @@ class Session:
             named[entry.name] = inputs[key]
             unused.pop(key, None)
             if (lengths := entry.tensors.get("lengths", "")) in inputs and isinstance(inputs[key], np.ndarray):
-                named[entry.name] = (inputs[key], inputs[lengths])
+                pair = inputs[key], inputs[lengths]
+                named[entry.name] = PackedValue(*pair) if inputs[key].ndim == 1 else pair
                 unused.pop(lengths, None)
         faults = [
             f"{fault} {quoted(names)}"

@@ -18,7 +18,7 @@ def is_sparse(value: object) -> bool:
 
 
 def largest(numbers: Array) -> int:
-    """On the short arrays of one call, several times as fast as `max`."""
+    """The maximum, or 0 of none. On the short arrays of one call it is several times as fast as `max`."""
     return numbers.item(numbers.argmax()) if len(numbers) else 0
 
 
@@ -56,7 +56,8 @@ class SparseRows:
             raise ValueError(f"the sparse matrices have different widths, {sorted(widths)}")
         pointers = [matrix.indptr for matrix in matrices]
         joined = np.concatenate(pointers)
-        # From one matrix to the next the pointers fall, unless it has no entries.
+        # Each matrix counts its pointers from 0 again, so a negative difference marks a border and is no row.
+        # After a matrix with no entries that difference is 0, which the comparison below notices.
         counts = joined[1:] - joined[:-1]
         counts = counts[counts >= 0]
         if len(counts) != len(joined) - len(pointers):

@@ -116,7 +116,7 @@ class PackedValue(Sequence[Any]):
         self._lengths = lengths
         self._dynamic_axes = axes
         self._read_only = read_only
-        # The data in exactly one of its two forms, as one attribute so that no thread sees half a change.
+        # (frames, None) or (None, padded). It is one attribute, so that no thread sees only one of the two changed.
         self._held: tuple[Any, Any] | None = (
             (self._guard(frames), self._guard(padded)) if read_only else (frames, padded)
         )

@@ -135,6 +135,7 @@ def test_any_batch_of_partly_empty_rows(lengths, layout, encoding, form):
 def test_inputs_by_id_and_lengths_by_tensor_name():
     assert_doubled(doubler("packed").run({"x_id": ONE_HOT})["y"], ONE_HOT)
     assert_doubled(doubler("sequence").run({"x": PADDED, "time_lengths": [3, 1]})["y"], ONE_HOT)
+    assert_doubled(doubler("packed", "ids").run({"x": np.int64([3, 0, 2, 1]), "time_lengths": [3, 1]})["y"], ONE_HOT)
 
 
 @pytest.mark.parametrize("layout", SEQUENCE_LAYOUTS)

@@ -13,7 +13,7 @@ from cntk2onnx_runtime.server.metrics import Metrics
 from cntk2onnx_runtime.server.model import Job, ServedModel, Tensors
 
 _PATIENCE = 0.25
-"""Of the time that the last call took."""
+"""How long to wait for the clients that were just answered, as a share of the time that their call took."""
 _MAX_PATIENCE_SECONDS = 0.025
 
 

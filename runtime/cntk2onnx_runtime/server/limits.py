@@ -10,10 +10,10 @@ from cntk2onnx_runtime.errors import SetupError
 @dataclass(frozen=True)
 class Limits:
     max_body_bytes: int = 64 * 2**20
-    """Of one request, both as sent and decompressed."""
+    """The size of one request, both as sent and decompressed."""
     max_sequence_length: int = 16_384
     max_frames: int = 65_536
-    """Of one request: its samples, or its sequences times the longest of them."""
+    """The samples of one request, or its sequences times the longest of them."""
     max_queue: int = 1024
     """Requests that have arrived in full and have no result yet."""
     max_batch_size: int = 64
@@ -30,7 +30,7 @@ class Limits:
 
     @property
     def max_held_bytes(self) -> int:
-        """Of all the bodies that have no answer yet."""
+        """The total size of all the bodies that have no answer yet."""
         return 16 * self.max_body_bytes
 
 

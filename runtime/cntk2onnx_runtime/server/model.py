@@ -40,7 +40,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Extent:
-    """The box that inputs fill once they are padded."""
+    """The size of inputs once they are padded: sequences, frames of the longest, and slots of a sparse sample."""
 
     count: int
     longest: int
