@@ -67,7 +67,7 @@ def _follow(walk: Walk, step: Step, inputs: list[_Padded | None]) -> dict[GraphV
         lengths = operands[0].sequences.lengths
         if lengths in walk.context.equal_lengths:
             return {}
-        fills = step.attributes["sequenceUnpackPaddingValue"], 0.0
+        fills = [step.attributes["sequenceUnpackPaddingValue"], 0.0]
         return {x: _Padded(lengths, fill) for x, fill in zip(outputs, fills, strict=False)}
     if not given:
         return {}
@@ -126,7 +126,7 @@ def _removes_padding(step: Step, operands: list[Operand], inputs: list[_Padded |
     fills = [each.fill for each in inputs if each]
     if step.op == "ReduceElements":
         name = step.attributes["reductionOpName"]
-        return fills[0] == 0 if name == "Sum" else name in ("Max", "LogSum", "Argmax") and fills[0] <= _MASKED
+        return fills[0] == 0 if name == "Sum" else name in ("Max", "LogSum") and fills[0] <= _MASKED
     if step.op == "ToSequenceLike" and (padded := inputs[0]):
         return operands[1].sequences.lengths is padded.lengths
     return step.op in ("Times", "TransposeTimes") and len(fills) == 2 and 0 in fills

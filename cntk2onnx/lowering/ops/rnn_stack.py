@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from cntk2onnx import core
@@ -68,7 +69,7 @@ def rnn_stack(call: Call, x: Operand, blob: Operand) -> Operand:
     for layer in range(call["numLayers"]):
         outputs = []
         for reverse in (False, True)[: 1 + call["bidirectional"]]:
-            calls = [Call(f"{call.uid}_{layer}_{i}", {"offset": 1}, call.context) for i in range(state_count)]
+            calls = [replace(call, uid=f"{call.uid}_{layer}_{i}", attributes={"offset": 1}) for i in range(state_count)]
             delays = [CarriedDelay.open(Delay(c, layout, (call["hiddenSize"],), reverse), zero) for c in calls]
             states = [delay.carry for delay in delays]
             projected = [core.matmul(v, core.swap_last(next(matrices))) + next(biases) for v in (frames, states[0])]
