@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from cntk2onnx.core.subgraphs import graphs_in
 from cntk2onnx.errors import FormatError
-from cntk2onnx_runtime.files import atomic_write
+from cntk2onnx_runtime.files import FilePath, draft_of
 
 MAX_INLINE_BYTES = 2_000_000_000
 """More weights than this go to a second file. The rest of protobuf's 2 GiB is left for the graph."""
@@ -41,21 +41,26 @@ def read_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
     return model
 
 
-def write_onnx(model: onnx.ModelProto, path: Path) -> list[Path]:
+def write_onnx(model: onnx.ModelProto, path: FilePath) -> list[Path]:
     """Returns the files that it wrote. Neither replaces an old one until both are complete."""
-    with atomic_write(path) as file:
-        if not is_large(model):
+    with draft_of(path) as draft:
+        return [Path(path).with_name(file.name) for file in write_draft(model, draft)]
+
+
+def write_draft(model: onnx.ModelProto, draft: Path) -> list[Path]:
+    """Writes straight to `draft`, which must be in a folder where a partial file does no harm."""
+    if not is_large(model):
+        with open(draft, "wb") as file:
             file.writelines(_serialized(model))
-            return [path]
-        skeleton, offsets = _externalized(model, data_path(path).name)
-        file.write(skeleton.SerializeToString())
-        file.flush()
-        os.fsync(file.fileno())  # A full disk must show before the old weights are replaced.
-        with atomic_write(data_path(path)) as weights:
-            for offset, tensor in offsets.items():
-                weights.seek(offset)
-                weights.write(tensor.raw_data)
-    return [path, data_path(path)]
+        data_path(draft).unlink(missing_ok=True)  # An earlier draft may have been large.
+        return [draft]
+    skeleton, offsets = _externalized(model, data_path(draft).name)
+    draft.write_bytes(skeleton.SerializeToString())
+    with open(data_path(draft), "wb") as weights:
+        for offset, tensor in offsets.items():
+            weights.seek(offset)
+            weights.write(tensor.raw_data)
+    return [draft, data_path(draft)]
 
 
 def inline_functions(model: onnx.ModelProto) -> None:

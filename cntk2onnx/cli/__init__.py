@@ -15,15 +15,19 @@ import pkgutil
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cntk2onnx.cli._plugins import run_plugins
 from cntk2onnx.cli._terminal import tell
+from cntk2onnx.errors import Error
+from cntk2onnx_runtime.errors import DataError, InputError, RunError, SetupError
 
 BAD_INPUT = 2
-# What a shell reports for a process that a signal ended.
-INTERRUPTED, PIPE_CLOSED, TERMINATED = 130, 141, 143
+OUR_FAULT = 70  # EX_SOFTWARE in sysexits.h. Python's own status for a crash, 1, would read as "results differ".
+# A shell reports 128 plus the signal's number for a process that a signal ended.
+SIGNALLED, INTERRUPTED, PIPE_CLOSED = 128, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,8 +56,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         except OSError:
             _abandon_stdout()
-    except ValueError as error:
+    except (Error, DataError, InputError, RunError, SetupError) as error:
         cause = str(error)
+    except Exception:
+        tell(traceback.format_exc())
+        tell("cntk2onnx: internal error: this is a bug in cntk2onnx. Please report it with the text above.")
+        return OUR_FAULT
     tell(f"cntk2onnx: error: {cause}")
     return BAD_INPUT
 
@@ -62,7 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cntk2onnx",
         description="Convert trained CNTK models to ONNX, without CNTK.",
-        epilog="Exit status: 0 done, 1 results differ, 2 bad input or usage.",
+        epilog="Exit status: 0 done, 1 results differ, 2 bad input or usage, 70 a bug in cntk2onnx.",
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -87,11 +95,14 @@ class _ShowVersion(argparse.Action):
 
 @contextlib.contextmanager
 def _cleaning_up_when_terminated() -> Iterator[None]:
-    """By default SIGTERM ends Python on the spot, which would leave partial files behind."""
+    """By default SIGTERM and SIGHUP end Python on the spot, which would leave partial files behind."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
-            stack.callback(signal.signal, signal.SIGTERM, previous)
+        for number in numbers:
+            # A signal that is ignored, as under nohup, stays ignored.
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(SIGNALLED + received))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
         yield
 
 
