@@ -12,7 +12,6 @@ import tempfile
 from pathlib import Path
 
 import cntk as C
-
 from cntk2onnx_conformance import recorder
 
 FOLDER = Path(__file__).parent / "cases" / "example"

@@ -15,9 +15,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import cntk as C
 import numpy as np
 
+import cntk as C
 from cntk2onnx_conformance import recorder
 from recipes.kit import Kit, in_own_process
 from recipes.moves import MOVES

@@ -15,9 +15,10 @@ import shutil
 import sys
 import tempfile
 
-import cntk as C
 import numpy as np
 import scipy.sparse
+
+import cntk as C
 
 LAYOUTS = ("static", "batch", "sequence")
 RANDOM_OPS = ("RandomDistribution", "RandomSample")
@@ -25,6 +26,17 @@ RANDOM_OPS = ("RandomDistribution", "RandomSample")
 PRIVATE_OPS = ("PackedIndex", "LabelsToGraph")
 # What CNTK says when a slice leaves nothing of a sequence, or a kernel does not fit.
 TOO_SHORT = ("one frame long", "<= input dim")
+# Keras keeps both branches of dropout and batch normalization in the graph. This constant is 1 for training.
+KERAS_PHASE = "_keras_learning_phase"
+MEGABYTE = 1000 * 1000
+NODE_MEGABYTES = 50
+
+if getattr(C, "IS_CNTK2ONNX", False):
+    sys.stderr.write(
+        "error: `import cntk` found the package of cntk2onnx, and a recording made with that would prove nothing.\n"
+        "Run this script with a Python that has Microsoft's CNTK.\n"
+    )
+    sys.exit(2)
 
 
 def layout(variable):
@@ -45,6 +57,26 @@ def draws_numbers(primitive, training=False):
     return primitive.op_name in RANDOM_OPS
 
 
+def operands(node):
+    """The inputs that its value depends on in inference. Keras' choice by phase then takes its last one."""
+    is_keras_choice = node.op_name == "Select" and node.inputs[0].name == KERAS_PHASE
+    return node.inputs[2:] if is_keras_choice else node.inputs
+
+
+def set_keras_phase(function, training):
+    """A file holds whichever phase Keras was last in, whereas `predict` and `fit` each set their own."""
+    for variable in list(function.constants) + list(function.parameters):
+        if variable.name == KERAS_PHASE and variable.value.size == 1:
+            variable.value = np.full(variable.shape, training, variable.dtype)
+
+
+def fixed_batch_size(function):
+    """A stateful Keras layer stores a row of state for each sample, so it takes no other number of them."""
+    stored = [p.inputs[0] for p in primitives(function) if p.op_name == "ToBatchAxis"]
+    sizes = [variable.shape[0] for variable in stored if variable.is_parameter or variable.is_constant]
+    return sizes[0] if sizes else None
+
+
 def computed_variables(roots):
     """What `roots` are computed from, operands first except around a loop. CNTK cannot show the inside of a block."""
     order, seen, stack = [], set(), [(root, False) for root in reversed(roots)]
@@ -55,7 +87,7 @@ def computed_variables(roots):
         elif variable.is_output and variable.uid not in seen:
             seen.add(variable.uid)
             stack.append((variable, True))
-            stack.extend((operand, False) for operand in variable.owner.root_function.inputs)
+            stack.extend((operand, False) for operand in operands(variable.owner.root_function))
     return order
 
 
@@ -64,7 +96,7 @@ def random_uids(variables):
     users, waiting, reached = {}, [], set()
     for variable in variables:
         node = variable.owner.root_function
-        for operand in node.inputs:
+        for operand in operands(node):
             users.setdefault(operand.uid, []).append(variable.uid)
         if any(draws_numbers(p) for p in (primitives(node.block_root) if node.is_block else [node])):
             waiting.append(variable.uid)
@@ -101,7 +133,7 @@ class ModelFile(object):
             chosen += matches
         return C.combine(chosen)
 
-    def load(self):
+    def load(self, training=False):
         """A new function for each pass, since batch normalization and Assign change the one that runs."""
         function = self._read()
         # Some C# programs saved a placeholder where they meant an input.
@@ -111,6 +143,7 @@ class ModelFile(object):
             function = self.substitute(function)
         if [(a.name, a.shape) for a in function.arguments] != [(a.name, a.shape) for a in self.arguments]:
             raise ValueError("the function that CNTK can run has other inputs than the saved one")
+        set_keras_phase(function, training)
         return function
 
     def id(self, variable):
@@ -216,9 +249,56 @@ def inner_nodes(model, function):
     return nodes, entries
 
 
+def within_budget(sizes, budget):
+    """The positions of nodes that fit into `budget` together, spread along the graph to still locate a fault."""
+    if sum(sizes) <= budget:
+        return list(range(len(sizes)))
+    chosen, allowance = [], 0.0
+    for position, size in enumerate(sizes):
+        allowance += float(budget) / len(sizes)
+        if size <= allowance:
+            chosen.append(position)
+            allowance -= size
+    return chosen
+
+
+def thinned(entries, chosen):
+    """The entries at the positions `chosen`. Each names as its operands the nearest chosen nodes behind it."""
+    kept, behind = {entries[position]["id"] for position in chosen}, {}
+    for entry in entries:
+        found = [behind.get(key, []) if key not in kept else [key] for key in entry["operands"]]
+        behind[entry["id"]] = sorted({key for keys in found for key in keys})
+    return [dict(entries[position], operands=behind[entries[position]["id"]]) for position in chosen]
+
+
+def byte_count(value):
+    return sum(part.nbytes for part in value) if isinstance(value, list) else value.nbytes
+
+
+def record_inner_nodes(model, feeds, budget):
+    """Returns the descriptions and the arrays. Those of a large model would take gigabytes, so `budget` limits them."""
+    arrays, chosen = {}, None
+    for index, feed in enumerate(feeds):
+        function = model.load()
+        variables, entries = inner_nodes(model, function)
+        values = evaluate(function, variables, feed) if variables else []
+        if chosen is None:
+            sizes = [byte_count(value) * len(feeds) for value in values]
+            chosen = within_budget(sizes, budget)
+        picked = [[each[position] for position in chosen] for each in (variables, values)]
+        arrays.update(numbered_arrays("%d/node" % index, *picked))
+    if len(chosen) == len(entries):
+        return entries, arrays
+    print(
+        "Recording %d of the %d inner nodes. All would take %d MB: raise --node-megabytes to have them."
+        % (len(chosen), len(entries), sum(sizes) // MEGABYTE + 1)
+    )
+    return thinned(entries, chosen), arrays
+
+
 def differentiate(model, feed, prefix, rng):
     """Sends a random gradient back from the first output. Returns the descriptions and the arrays."""
-    function = model.load()
+    function = model.load(training=True)
     root = C.combine([function.outputs[0]])
     if any(draws_numbers(p, training=True) for p in primitives(root)):
         raise ValueError("gradients depend on dropout or other random draws and cannot be compared; leave them out")
@@ -245,7 +325,7 @@ def differentiate(model, feed, prefix, rng):
     return [model.describe(saved.get(v, v), v) for v in wanted], arrays
 
 
-def record(model, feeds, folder, gradients=False, nodes=False, **facts):
+def record(model, feeds, folder, gradients=False, nodes=False, node_megabytes=NODE_MEGABYTES, **facts):
     """Writes the case `folder`. A feed has a value for each of `model.arguments`; `facts` go into case.json."""
     if os.path.exists(folder):
         raise ValueError("%s exists already; name a new folder" % folder)
@@ -264,14 +344,12 @@ def record(model, feeds, folder, gradients=False, nodes=False, **facts):
         values = evaluate(function, function.outputs, feed)
         arrays.update(numbered_arrays("%d/input" % index, function.arguments, feed))
         arrays.update(numbered_arrays("%d/output" % index, function.outputs, values))
-        if nodes and not model.substitute:
-            function = model.load()
-            variables, case["nodes"] = inner_nodes(model, function)
-            values = evaluate(function, variables, feed) if variables else []
-            arrays.update(numbered_arrays("%d/node" % index, variables, values))
         if gradients:
             case["gradients"], found = differentiate(model, feed, str(index), rng)
             arrays.update(found)
+    if nodes and not model.substitute:
+        case["nodes"], found = record_inner_nodes(model, feeds, node_megabytes * MEGABYTE)
+        arrays.update(found)
     write_case(folder, model.path, case, arrays)
 
 
@@ -401,6 +479,8 @@ def parse_arguments():
     add("--outputs", nargs="+", metavar="NODE", help="names or uids to record (default: the model's outputs)", **names)
     add("--gradients", action="store_true", help="also record the gradients of the first output")
     add("--no-inner-nodes", action="store_true", help="record less, at the price of not locating a difference")
+    about = "record only as many inner nodes as fit into this (default: %(default)s)"
+    add("--node-megabytes", type=positive, default=NODE_MEGABYTES, metavar="N", help=about)
     add("--batches", type=positive, default=2, metavar="N", help="how many batches to record (default: 2)")
     add("--batch-size", type=positive, default=4, metavar="N", help="sequences or samples in each (default: 4)")
     add("--range", nargs=2, type=float, default=(-1, 1), metavar=("LOW", "HIGH"), help="of random data (default: -1 1)")
@@ -422,17 +502,25 @@ def main():
             read = random_feeds
         else:
             read = npz_feeds if options.data.lower().endswith(".npz") else text_format_feeds
+        fixed = fixed_batch_size(model.saved)
+        if fixed:
+            print("The model takes batches of %d only." % fixed)
+            options.batch_size = fixed
         feeds = list(read(model.load().arguments, options))
+        feeds = [feed for feed in feeds if not fixed or all(len(value) == fixed for value in feed)]
         if not feeds:
-            raise ValueError("%s holds no data" % options.data)
+            raise ValueError("%s holds no %s" % (options.data, "whole batch" if fixed else "data"))
         origin = "recorded with CNTK " + C.__version__
-        record(model, feeds, options.folder, options.gradients, not options.no_inner_nodes, origin=origin)
+        nodes = not options.no_inner_nodes
+        record(model, feeds, options.folder, options.gradients, nodes, options.node_megabytes, origin=origin)
     except (ValueError, RuntimeError, EnvironmentError) as error:
         print("error: " + str(error).split("[CALL STACK]")[0].strip(), file=sys.stderr)
         if options.data is None and any(sign in str(error) for sign in TOO_SHORT):
             print("The random data may be too small for this model: raise --shortest or --free-size.", file=sys.stderr)
         return 2
-    print("Recorded. Copy the folder to the new machine and run: cntk2onnx verify " + options.folder)
+    size = sum(os.path.getsize(os.path.join(options.folder, name)) for name in os.listdir(options.folder))
+    print("Recorded %.1f MB, the model included." % (float(size) / MEGABYTE))
+    print("Copy the folder to the new machine and run: cntk2onnx verify " + options.folder)
     return 0
 
 

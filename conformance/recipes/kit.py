@@ -5,9 +5,9 @@ import os
 import tempfile
 import zlib
 
-import cntk as C
 import numpy as np
 
+import cntk as C
 from cntk2onnx_conformance import recorder
 
 RECIPES = {}
