@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
     from cntk2onnx.export.roles import Roles
 
+_LAYOUTS = {"frames": "a row per frame", "sequence": "padded", "packed": "packed", "uniform": "equally long sequences"}
+
 
 def describe_interface(model: onnx.ModelProto) -> dict[str, Any]:
     """The tensors as the graph declares them, and the signature if the file has one. Plain data, for JSON."""
@@ -56,7 +58,7 @@ def _meaning(entry: Mapping[str, Any], part: str) -> str:
     words = (
         "" if entry["role"] in ("data", "value") else entry["role"].replace("_", " "),
         {"ids": "token ids", "sparse": f"sparse {part}"}.get(entry["encoding"], ""),
-        {"frames": "a row per frame", "sequence": "padded", "packed": "packed"}.get(entry["layout"], ""),
+        _LAYOUTS.get(entry["layout"], ""),
     )
     return ", ".join(filter(None, words))
 

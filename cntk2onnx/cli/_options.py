@@ -1,11 +1,14 @@
-"""The flags that shape an export, which `convert` and `inspect` share."""
+"""The flags that shape an export, which several commands share."""
 
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from cntk2onnx.cli._data import add_stream_flag
 from cntk2onnx.errors import Error
 
 if TYPE_CHECKING:
@@ -49,6 +52,11 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
         help="fix the size of the time axis",
     )
 
+    add_build_flags(parser)
+
+
+def add_build_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that leave the results as they are, which `verify` takes too."""
     add = parser.add_argument_group("how the file is built").add_argument
     add(
         "--target",
@@ -60,15 +68,37 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-optimize", action="store_true", help="translate each op as it was saved: no rewrites, no fused cells")
 
 
-def export_options(arguments: argparse.Namespace) -> Options:
+def add_quantization_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("quantization")
+    group.add_argument(
+        "--quantize", choices=("int8", "float16"), help="the type of the large layers; reports the error"
+    )
+    group.add_argument(
+        "--calibrate", metavar="DATA", help="typical inputs, as run takes them; convolutions stay in float without"
+    )
+    add_stream_flag(group)
+
+
+def build_options(arguments: argparse.Namespace) -> Options:
     from cntk2onnx.export.options import Options
-    from cntk2onnx.lowering.selection import ALL_PARAMETERS
 
     return Options(
+        sequences=arguments.sequences,
+        optimize=not arguments.no_optimize,
+        inline_functions=arguments.inline_functions,
+        target=arguments.target,
+        opset=arguments.opset,
+    )
+
+
+def export_options(arguments: argparse.Namespace) -> Options:
+    from cntk2onnx.lowering.selection import ALL_PARAMETERS
+
+    return replace(
+        build_options(arguments),
         outputs=arguments.outputs,
         inputs=arguments.inputs or (),
         gradients=ALL_PARAMETERS if arguments.gradients == [ALL_PARAMETERS] else arguments.gradients,
-        sequences=arguments.sequences,
         keep_sequence_axis=arguments.keep_sequence_axis,
         ids=arguments.ids or (),
         dense=arguments.dense or (),
@@ -78,12 +108,20 @@ def export_options(arguments: argparse.Namespace) -> Options:
         sequence_length=_sequence_length(arguments.sequence_length),
         streaming=arguments.streaming,
         training=arguments.training,
-        optimize=not arguments.no_optimize,
-        inline_functions=arguments.inline_functions,
-        target=arguments.target,
-        opset=arguments.opset,
         quantize=getattr(arguments, "quantize", None),
     )
+
+
+def add_tolerance_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rtol", type=_tolerance, help="relative tolerance (default: 1e-4; 1e-2 for float16, 1e-6 for float64)")
+    add("--atol", type=_tolerance, help="absolute tolerance (default: rtol times the tensor's largest value)")
+
+
+def _tolerance(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number that is not negative, not {text!r}")
+    return float(text)
 
 
 def positive(text: str) -> int:

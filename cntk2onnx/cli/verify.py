@@ -6,13 +6,15 @@ Give folders of recorded cases, or a MODEL and one reference: a recorded case, a
 from __future__ import annotations
 
 import argparse
-import math
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cntk2onnx.cli._data import add_stream_flag, stream_aliases
+from cntk2onnx.cli._options import add_build_flags, add_tolerance_flags, build_options
 from cntk2onnx.cli._plugins import add_plugin_flag
 from cntk2onnx.cli._session import add_device_flag, converted_session
 from cntk2onnx.cli._terminal import printable, table, tell
@@ -32,8 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s CASES... [options]\n       %(prog)s MODEL REFERENCE [options]"
     parser.add_argument("paths", metavar="PATH", type=Path, nargs="+", help=argparse.SUPPRESS)
     add = parser.add_argument
-    add("--rtol", type=_tolerance, help="relative tolerance (default: 1e-4; 1e-2 for float16, 1e-6 for float64)")
-    add("--atol", type=_tolerance, help="absolute tolerance (default: rtol times the tensor's largest value)")
+    add_tolerance_flags(parser)
     add_device_flag(parser)
     add("--sequences", choices=("padded", "packed"), default="padded", help="how to convert (default: padded)")
     add_stream_flag(parser)
@@ -44,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="what CNTK's write action produced for one node; may be repeated",
     )
+    add_build_flags(parser)
     add = parser.add_argument_group("reports").add_argument
     add("--json", metavar="FILE", nargs="?", const=_STANDARD_OUTPUT, help="write JSON; with no FILE, print it")
     add("--junit", metavar="FILE", help="write JUnit XML")
@@ -81,17 +83,24 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _results(arguments: argparse.Namespace) -> Iterator[Result]:
+    from cntk2onnx.export.options import Options
     from cntk2onnx.formats.load import is_onnx, read_model
     from cntk2onnx_conformance.cases import find_cases
     from cntk2onnx_conformance.comparison import Tolerance
     from cntk2onnx_conformance.verify import verify_case, verify_export
-    from cntk2onnx_runtime import Session
+    from cntk2onnx_runtime import Session, SetupError
 
     def convert(model: Path, outputs: Sequence[str], gradients: Sequence[str]) -> Session:
-        return _converted(arguments, read_model(model), outputs, gradients)
+        try:
+            return _converted(arguments, read_model(model), outputs, gradients)
+        except Error as error:  # The conformance package knows only the runtime's errors.
+            raise SetupError(str(error)) from error
 
     for path in arguments.paths:
         path.stat()
+    options = build_options(arguments)
+    if options != Options(sequences=options.sequences) and arguments.paths[0].is_file() and is_onnx(arguments.paths[0]):
+        raise Error(f"{arguments.paths[0]} is exported already, so the options of convert do not apply")
     tolerance = Tolerance(arguments.rtol, arguments.atol)
     model, references = (None, arguments.paths) if arguments.paths[0].is_dir() else _split(arguments.paths)
     if model and len(references) == 1 and not references[0].is_dir():
@@ -116,9 +125,7 @@ def _split(paths: Sequence[Path]) -> tuple[Path, Sequence[Path]]:
 def _converted(
     arguments: argparse.Namespace, root: GraphFunction, outputs: Sequence[str], gradients: Sequence[str] = ()
 ) -> Session:
-    from cntk2onnx.export.options import Options
-
-    options = Options(outputs or None, gradients=gradients, sequences=arguments.sequences)
+    options = replace(build_options(arguments), outputs=outputs or None, gradients=gradients)
     return converted_session(root, options, arguments.device)
 
 
@@ -161,15 +168,14 @@ def _lines(result: Result) -> Iterable[str]:
 def _check_report_paths(paths: Sequence[str], arguments: argparse.Namespace) -> None:
     """Before the work, not after it. `--json MODEL CASES` reads as a request to write over the model."""
     from cntk2onnx_conformance.cases import DESCRIPTION
+    from cntk2onnx_runtime.files import writable_target
 
-    targets = [Path(path).resolve() for path in paths]
+    targets = [Path(path) if path == _STANDARD_OUTPUT else writable_target(path) for path in paths]
     if len(set(targets)) < len(targets):
         raise Error("two reports would go to the same place")
-    read = {Path(path).resolve() for each in arguments.expected for path in (each, each.partition("=")[2])}
-    read.update(path.resolve() for path in arguments.paths)
+    expected = (path for each in arguments.expected for path in (each, each.partition("=")[2]))
+    read = {Path(os.path.realpath(path)) for path in (*expected, *arguments.paths)}
     for target in targets:
-        if not target.parent.is_dir():
-            raise Error(f"cannot write {target}: there is no folder {target.parent}")
         if target.is_file() and (target in read or target.name == DESCRIPTION or _is_binary(target)):
             raise Error(f"a report would replace {target}, which is a model or its data; choose another name")
 
@@ -177,9 +183,3 @@ def _check_report_paths(paths: Sequence[str], arguments: argparse.Namespace) -> 
 def _is_binary(path: Path) -> bool:
     with path.open("rb") as file:
         return b"\0" in file.read(1 << 16)
-
-
-def _tolerance(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number that is not negative, not {text!r}")
-    return float(text)

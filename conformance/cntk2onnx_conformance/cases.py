@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +19,7 @@ from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import as_lengths
 
 DESCRIPTION, ARRAYS = "case.json", "data.npz"
-_DAMAGE = (ValueError, TypeError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (ValueError, TypeError, OverflowError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,14 @@ class Case:
             stored = json.loads((folder / DESCRIPTION).read_bytes())
             case = Case(
                 folder,
-                folder / Path(stored["model"]).name,
+                folder / _file_name(stored["model"]),
                 _variables(stored["inputs"], "input"),
                 _variables(stored["outputs"], "output"),
                 _variables(stored.get("gradients", ()), "gradient"),
                 _variables(stored.get("nodes", ()), "node"),
-                int(stored["feeds"]),
-                float(stored.get("rtol", 0)),
-                float(stored.get("atol", 0)),
+                _count(stored["feeds"]),
+                _tolerance(stored.get("rtol", 0)),
+                _tolerance(stored.get("atol", 0)),
             )
         except KeyError as error:
             raise DataError(f"{folder / DESCRIPTION} lacks the field {error}") from None
@@ -112,6 +113,26 @@ class Feed:
                 raise DataError(f"{self.case.folder} has no data for the input {entry.name!r}; is it of another model?")
             values[entry.name] = self.value(key)
         return values
+
+
+def _file_name(stored: str) -> str:
+    name = Path(stored).name
+    if not name.isprintable():
+        raise ValueError(f"the model cannot be called {name!r}")
+    return name
+
+
+def _count(stored: Any) -> int:
+    if isinstance(stored, bool) or not float(stored).is_integer():
+        raise ValueError(f"the number of feeds must be a whole number, not {stored!r}")
+    return int(stored)
+
+
+def _tolerance(stored: Any) -> float:
+    """JSON readers take NaN and Infinity, and with either no value could fail."""
+    if not 0 <= float(stored) < math.inf:
+        raise ValueError(f"a tolerance must be finite and not negative, not {stored!r}")
+    return float(stored)
 
 
 def _variables(stored: Iterable[dict[str, Any]], kind: str) -> tuple[CaseVariable, ...]:

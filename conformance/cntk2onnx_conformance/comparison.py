@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -56,6 +57,8 @@ class Row:
     op: str = ""
     operands: tuple[str, ...] = ()
     """For an inner node, the ids of the nodes it reads."""
+    has_namesake: bool = False
+    """Whether another row has the same name, as the weights of all layers do."""
     skipped: str = ""
     """Why it was not compared."""
     fault: str = ""
@@ -70,7 +73,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return self.name or self.id
+        return f"{self.name} ({self.id})" if self.has_namesake else self.name or self.id
 
     @property
     def verdict(self) -> Verdict:
@@ -81,8 +84,10 @@ class Row:
         """The largest share of the tolerance; above 1 is a mismatch."""
         return max((float(shares.max(initial=0)) for shares in self.shares), default=0.0)
 
-    def add(self, computed: RecordedValue, expected: RecordedValue, tolerance: Tolerance) -> None:
-        place = f"batch {len(self.shares)}"
+    def add(
+        self, computed: RecordedValue, expected: RecordedValue, tolerance: Tolerance, batch: int | None = None
+    ) -> None:
+        place = f"batch {len(self.shares) if batch is None else batch}"
         if fault := _difference_in_form(computed, expected):
             self.fault = self.fault or f"{place}: {fault}"
             self.absolute = self.relative = np.inf
@@ -106,6 +111,12 @@ class Row:
         self.relative = max(self.relative, float(relative.max(initial=0)))
         self.shares.append(share.max(axis=tuple(range(1, share.ndim)), initial=0))
         self.histogram += np.histogram(decades, DECADES)[0]
+
+
+def tell_apart(rows: Sequence[Row]) -> None:
+    counts = Counter(row.name for row in rows)
+    for row in rows:
+        row.has_namesake = row.name not in ("", row.id) and counts[row.name] > 1
 
 
 def _difference_in_form(computed: RecordedValue, expected: RecordedValue) -> str:

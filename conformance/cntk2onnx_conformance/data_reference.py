@@ -12,7 +12,7 @@ from typing import TextIO
 
 import numpy as np
 
-from cntk2onnx_conformance.comparison import Row, Tolerance
+from cntk2onnx_conformance.comparison import Row, Tolerance, tell_apart
 from cntk2onnx_conformance.result import Result, first_divergence
 from cntk2onnx_conformance.values import RecordedValue, fed_inputs, with_role
 from cntk2onnx_runtime import DataError, Entry, Session
@@ -116,6 +116,7 @@ def verify_data(
                 rows[entry.name].add(ours, _in_the_form_of(ours, theirs), allowed)
         for reader in readers.values():
             reader.finish()
+    tell_apart(nodes)
     finals = [row for row in rows.values() if row.kind != "node"]
     return Result(data.path, [*finals, *nodes], divergence=first_divergence(nodes))
 

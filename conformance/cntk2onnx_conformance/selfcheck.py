@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from cntk2onnx_conformance.comparison import Row, Tolerance
 from cntk2onnx_conformance.values import RecordedValue, fed_inputs, run_afresh, with_role
-from cntk2onnx_runtime import Entry, InputError, RunError, Session
+from cntk2onnx_runtime import Entry, InputError, RunError, Session, SetupError
 from cntk2onnx_runtime.backend import Model
 from cntk2onnx_runtime.made_up import made_up_batches
 
@@ -20,11 +21,17 @@ class SelfCheckError(ValueError):
 
 _LOOSENESS = 10
 """Kernels round differently for each batch size, whereas a leak between sequences is gross."""
+_OUT_OF_MEMORY = re.compile("bad.alloc|Failed to allocate memory|Cannot allocate memory|pthread_create failed")
+"""ONNX Runtime has no exception class for it."""
 
 
 def check(model: Model) -> str:
-    """Returns a sentence on what was established. Raises a ValueError only if the file is at fault."""
-    session = Session(model)
+    """Returns a sentence on what was established. Raises SelfCheckError if the file is at fault, or MemoryError."""
+    try:
+        session = Session(model)
+    except SetupError as error:
+        _blame_memory(error)
+        raise SelfCheckError(str(error)) from error
     signature, inputs = session.signature, fed_inputs(session)
     failure: Exception | None = None
     ran = False
@@ -43,6 +50,7 @@ def check(model: Model) -> str:
             if not _is_touchy(session, feed, together):
                 raise SelfCheckError(f"a batch does not agree with its samples run alone: {fault}")
         except (InputError, RunError) as error:
+            _blame_memory(error)
             failure = failure or error
     if ran:
         return "It loads and runs. Samples could not be compared with their batch on made-up data."
@@ -51,10 +59,17 @@ def check(model: Model) -> str:
     raise SelfCheckError(f"the file loads but does not run: {failure}")
 
 
+def _blame_memory(error: Exception) -> None:
+    if isinstance(error.__cause__, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        raise MemoryError(str(error)) from error
+
+
 def _why_not_apart(session: Session) -> str:
     signature = session.signature
     if signature.mixes_batch:
         return "the model mixes the samples of a batch"
+    if signature.batch_size == 1:
+        return "the file takes one at a time"
     if with_role(signature.inputs, "rng"):
         return "the model draws random numbers"
     return "the model takes no batch" if all(entry.layout == "static" for entry in fed_inputs(session)) else ""
@@ -65,10 +80,7 @@ def _batched_outputs(session: Session) -> list[Entry]:
 
 
 def _sample(value: RecordedValue, index: int, copies: int = 1) -> RecordedValue:
-    if value.lengths is None:
-        return RecordedValue(value.array[[index] * copies])
-    frames = np.split(value.array, value.lengths.cumsum())[index]
-    return RecordedValue(np.concatenate([frames] * copies), value.lengths[[index] * copies])
+    return value.take(np.full(copies, index))
 
 
 def _difference_when_alone(

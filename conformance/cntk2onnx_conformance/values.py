@@ -32,6 +32,18 @@ class RecordedValue:
         dirty = padded is not None and np.count_nonzero(padded) > np.count_nonzero(frames)
         return RecordedValue(frames, result.lengths, bool(dirty))
 
+    @property
+    def count(self) -> int:
+        """The number of its sequences, or else of its samples."""
+        return len(np.atleast_1d(self.array) if self.lengths is None else self.lengths)
+
+    def take(self, samples: Array) -> RecordedValue:
+        """The samples or sequences at these positions."""
+        if self.lengths is None:
+            return RecordedValue(self.array[samples])
+        sequences = np.split(self.array, self.lengths.cumsum())
+        return RecordedValue(np.concatenate([sequences[i] for i in samples]), self.lengths[samples])
+
     def as_input(self, entry: Entry, padding: float = np.nan) -> Any:
         """Padding is NaN by default, so that a model which reads it cannot pass."""
         if self.lengths is None:

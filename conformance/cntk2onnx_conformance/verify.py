@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from cntk2onnx_conformance.calls import calls
 from cntk2onnx_conformance.cases import Case, CaseVariable
-from cntk2onnx_conformance.comparison import Kind, Row, Tolerance
+from cntk2onnx_conformance.comparison import Kind, Row, Tolerance, tell_apart
 from cntk2onnx_conformance.result import Result, first_divergence
-from cntk2onnx_conformance.values import fed_inputs, run_afresh, with_role
-from cntk2onnx_runtime import DataError, Session
+from cntk2onnx_conformance.values import run_afresh, with_role
+from cntk2onnx_runtime import DataError, InputError, RunError, Session, SetupError
 from cntk2onnx_runtime.errors import quoted
 
 Convert = Callable[[Path, Sequence[str], Sequence[str]], Session]
 """Converts and loads a CNTK file, given the ids of the outputs and of the variables to differentiate, if any."""
+_REFUSALS = (DataError, InputError, RunError, SetupError, OSError)
+"""These end the check of one case. Anything else is a bug of ours, and must show as such."""
 
 
 def verify_case(folder: Path, convert: Convert, tolerance: Tolerance, model: Path | None = None) -> Result:
@@ -32,7 +35,7 @@ def verify_case(folder: Path, convert: Convert, tolerance: Tolerance, model: Pat
         if case.gradients:
             session = convert(path, outputs[:1], _ids(case.gradients))
             result.rows += _compare(case, "gradient", case.gradients, session, tolerance)
-    except (ValueError, OSError) as error:
+    except _REFUSALS as error:
         result.error = str(error)
     return result
 
@@ -54,7 +57,7 @@ def verify_export(folder: Path, session: Session, tolerance: Tolerance) -> Resul
         if result.verdict == "skipped":
             names = quoted(entry.name for entry in session.signature.outputs)
             raise DataError(f"the case has nothing to compare with the file's outputs {names}")
-    except (ValueError, OSError) as error:
+    except _REFUSALS as error:
         result.error = str(error)
     return result
 
@@ -78,10 +81,14 @@ def _compare(
             row.skipped = "the file does not compute it"
         else:
             compared.append((row, variable))
+    tell_apart(rows)
+    if not compared:
+        return rows
     dtypes = {variable.dtype for variable in case.inputs + case.outputs}
-    for feed in case.feeds() if compared else ():
-        computed = run_afresh(session, feed.inputs(fed_inputs(session)))
+    for call in calls(case, session.signature):
+        computed = run_afresh(session, call.inputs())
         for row, variable in compared:
+            entry = entries[variable.id]
             allowed = tolerance.for_reference(dtypes | {variable.dtype}, case.rtol, case.atol)
-            row.add(computed[entries[variable.id].name], feed.value(variable.key), allowed)
+            row.add(computed[entry.name], call.expected(entry, variable.key), allowed, call.feed.index)
     return rows

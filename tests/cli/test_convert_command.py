@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import signal
 import subprocess
@@ -7,14 +8,17 @@ from importlib.metadata import version
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from cntk2onnx import Session, convert
 from cntk2onnx.backend import onnx_file
 from cntk2onnx.formats.v2.writer import write_model
-from cntk2onnx.graph.model import FREE
+from cntk2onnx.graph.model import FREE, GraphVariable
 from cntk2onnx_conformance import selfcheck
 from tests.plain_graphs import fed, node, times
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs links, owners or signals")
 
 
 def files(folder):
@@ -89,6 +93,11 @@ def test_inlined_file_has_only_standard_ops(tagger):
         (".", "a directory"),
         ("model.cmf -o model.cmf", "is the model itself"),
         ("model.cmf -o .", "not a regular file"),
+        ("model.cmf -o folder/", "end the path with a file's name"),
+        ("model.cmf -o model.cmf/", "end the path with a file's name"),
+        ("model.cmf -o model.cmf/a.onnx", "Not a directory"),
+        ("model.cmf --output=", "end the path with a file's name"),
+        ("model.cmf -o -", "standard output"),
         ("model.cmf -o nowhere/a.onnx", "a.onnx: No such file"),
         ("model.cmf --outputs embeded", "did you mean 'embedded'"),
         ("model.cmf --shape words", "image=3,32,32"),
@@ -118,7 +127,7 @@ def old_output(request, tagger, monkeypatch):
 
 
 def raising(error):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     return fail
@@ -131,6 +140,9 @@ def raising(error):
         (raising(MemoryError()), 2, "out of memory"),
         (raising(KeyboardInterrupt()), 130, "interrupted"),
         (lambda _: signal.raise_signal(signal.SIGTERM), 143, ""),
+        pytest.param(lambda _: signal.raise_signal(signal.SIGHUP), 129, "", marks=posix_only),
+        (raising(ValueError("cannot reshape")), 70, "a bug in cntk2onnx"),
+        (raising(KeyError("x")), 70, "Traceback"),
     ],
 )
 def test_a_failed_write_leaves_the_old_output(cli, tagger, old_output, monkeypatch, fault, expected, message):
@@ -148,6 +160,61 @@ def test_a_failed_check_leaves_the_old_output(cli, tagger, old_output, monkeypat
     assert "sample 1 differs" in err
     assert files(tagger.parent) == old_output
     assert cli("convert", tagger, "--no-check")[0] == 0
+
+
+@pytest.mark.parametrize("method", ["__init__", "run"])
+@pytest.mark.parametrize("message", ["Exception during initialization: std::bad_alloc", "Failed to allocate memory"])
+def test_a_check_that_runs_out_of_memory_says_so(cli, tagger, monkeypatch, method, message):
+    before = files(tagger.parent)
+    monkeypatch.setattr(onnxruntime.InferenceSession, method, raising(RuntimeError(message)))
+    status, _, err = cli("convert", tagger)
+    assert status == 2
+    assert "out of memory" in err and "fault" not in err
+    assert files(tagger.parent) == before
+
+
+def test_the_weights_are_freed_before_the_check(cli, tagger, monkeypatch):
+    def check(path):
+        graphs = (x for x in gc.get_objects() if type(x) is GraphVariable)
+        return f"{sum(x not in known for x in graphs)} variables"
+
+    known = {x for x in gc.get_objects() if type(x) is GraphVariable}
+    monkeypatch.setattr(selfcheck, "check", check)
+    assert "Checked: 0 variables" in cli("convert", tagger)[1]
+
+
+@posix_only
+def test_a_hangup_that_is_ignored_stays_ignored(cli, tagger, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGHUP))
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert cli("convert", tagger, "--no-check")[0] == 0
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+@posix_only
+@pytest.mark.parametrize("arguments", ["convert model.cmf -o", "recorder -o", "verify . --json", "export-cases . -o"])
+def test_a_link_to_itself_is_no_output(cli, tagger, monkeypatch, arguments):
+    monkeypatch.chdir(tagger.parent)
+    os.symlink("loop", "loop")
+    status, _, err = cli(*arguments.split(), "loop")
+    assert status == 2
+    assert "loop" in err
+
+
+@posix_only
+def test_a_replaced_file_keeps_its_link_owner_and_mode(cli, tagger):
+    real, link = tagger.with_name("real.onnx"), tagger.with_name("link.onnx")
+    real.write_bytes(b"old")
+    real.chmod(0o640)
+    owner = (1234, 4321) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(real, *owner)
+    link.symlink_to(real)
+    assert cli("convert", tagger, "-o", link)[0] == 0
+    assert link.is_symlink()
+    assert (real.stat().st_uid, real.stat().st_gid, real.stat().st_mode & 0o777) == (*owner, 0o640)
+    assert_tags(real)
 
 
 def test_the_output_is_replaced_by_the_same_bytes_each_time(cli, tagger, old_output):

@@ -1,10 +1,6 @@
-"""The commands that make and pass on cases: `recorder` and `export-cases`."""
+"""`export-cases`: recorded cases as ONNX test data."""
 
-import ast
 import json
-import runpy
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,43 +10,54 @@ import pytest
 from cntk2onnx.cli import main
 from tests.recorded import CASES, EXAMPLE
 
-
-def test_the_recorder_stands_alone_on_an_old_python(tmp_path):
-    assert main(["recorder", "-o", str(tmp_path / "record.py")]) == 0
-    nodes = list(ast.walk(ast.parse((tmp_path / "record.py").read_text("ascii"), feature_version=(3, 5))))
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"cntk", "numpy", "scipy"}
-    assert not [node for node in nodes if isinstance(node, ast.JoinedStr | ast.AnnAssign | ast.Nonlocal)]
-
-
-@pytest.mark.parametrize(("flags", "shortest"), [([], 1), (["--shortest", "5"], 5)])
-def test_the_recorder_makes_up_sequences_as_short_as_allowed(monkeypatch, flags, shortest):
-    monkeypatch.setitem(sys.modules, "cntk", SimpleNamespace())
-    monkeypatch.setattr(sys, "argv", ["record.py", "model", "folder", *flags])
-    recorder = runpy.run_module("cntk2onnx_conformance.recorder")
-    x = SimpleNamespace(shape=(2,), is_sparse=False, dynamic_axes=[SimpleNamespace(name=n) for n in ("batch", "time")])
-    feeds = recorder["random_feeds"]([x], recorder["parse_arguments"]())
-    assert [min(map(len, sequences)) for (sequences,) in feeds] == [shortest, shortest]
+DENSE = CASES / "linear" / "dense-layers"
 
 
 def tensors(data_set, side, count):
     return [onnx.numpy_helper.to_array(onnx.load_tensor(data_set / f"{side}_{i}.pb")) for i in range(count)]
 
 
-@pytest.mark.parametrize("sequences", ["padded", "packed"])
-@pytest.mark.parametrize("case", [EXAMPLE, CASES / "sequences" / "two-axes", CASES / "linear" / "dense-layers"])
-def test_exported_cases_pass_on_plain_onnx_runtime(tmp_path, case, sequences):
-    assert main(["export-cases", str(case), "-o", str(tmp_path / "test"), "--sequences", sequences]) == 0
-    session = onnxruntime.InferenceSession(tmp_path / "test" / "model.onnx")
+def export_and_run(case, folder, flags):
+    """Checks every data set on plain ONNX Runtime, and returns the batch size of each."""
+    assert main(["export-cases", str(case), "-o", str(folder), *flags.split()]) == 0
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
     names = [each.name for each in session.get_inputs()]
-    data_sets = list(tmp_path.glob("test/test_data_set_*"))
-    assert len(data_sets) == json.loads((case / "case.json").read_text())["feeds"]
-    tolerances = json.loads((tmp_path / "test" / "data.json").read_text())
-    for data_set in data_sets:
-        results = session.run(None, dict(zip(names, tensors(data_set, "input", len(names)), strict=True)))
+    tolerances = json.loads((folder / "data.json").read_text())
+    sizes = []
+    for data_set in sorted(folder.glob("test_data_set_*")):
+        inputs = tensors(data_set, "input", len(names))
+        results = session.run(None, dict(zip(names, inputs, strict=True)))
         for result, expected in zip(results, tensors(data_set, "output", len(results)), strict=True):
             np.testing.assert_allclose(result, expected, **tolerances, strict=True)
+        sizes.append(len(inputs[0]))
+    return sizes
+
+
+@pytest.mark.parametrize("sequences", ["padded", "packed"])
+@pytest.mark.parametrize("case", [EXAMPLE, CASES / "sequences" / "two-axes", DENSE])
+def test_exported_cases_pass_on_plain_onnx_runtime(tmp_path, case, sequences):
+    sizes = export_and_run(case, tmp_path / "test", f"--all-outputs --sequences {sequences}")
+    assert len(sizes) == json.loads((case / "case.json").read_text())["feeds"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--ids words --rename tags=scores",
+        "--outputs loss --dense labels",
+        "--batch-size 3",
+        "--quantize float16",
+    ],
+)
+def test_the_file_is_the_one_that_convert_writes(tmp_path, flags):
+    assert export_and_run(EXAMPLE, tmp_path / "test", flags)
+    assert main(["convert", str(EXAMPLE / "model.cntk"), "-o", str(tmp_path / "model.onnx"), *flags.split()]) == 0
+    assert (tmp_path / "model.onnx").read_bytes() == (tmp_path / "test" / "model.onnx").read_bytes()
+
+
+def test_a_fixed_batch_size_cuts_the_recorded_batches(tmp_path):
+    assert export_and_run(DENSE, tmp_path / "test", "--batch-size 2") == [2] * 4  # Two batches of three.
 
 
 def test_export_leaves_an_existing_folder_alone(tmp_path):

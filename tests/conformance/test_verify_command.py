@@ -226,3 +226,47 @@ def test_a_fixed_batch_size_need_not_divide_the_reference(verify):
     np.savez("right.npz", x=x, y=-x)
     np.savez("wrong.npz", x=x, y=-x * [[1], [1], [2]])
     assert [verify("fixed.onnx", reference)[0] for reference in ("right.npz", "wrong.npz")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"feeds": Infinity',
+        '"feeds": NaN',
+        '"feeds": 1.5',
+        '"feeds": null',
+        f'"feeds": {10**400}',
+        '"rtol": Infinity',
+        '"atol": NaN',
+        '"atol": -1',
+        '"model": "a\\u0000"',
+        '"model": 3',
+        '"outputs": [3]',
+    ],
+    ids=lambda fields: fields[:20],
+)
+def test_a_case_with_a_senseless_field_is_damaged(verify, tmp_path, fields):
+    description = shutil.copytree(LOOP, tmp_path / "case") / "case.json"
+    description.write_text(f"{description.read_text().rstrip()[:-1]}, {fields}}}")
+    status, text = verify("case")
+    assert status == 2
+    assert "case.json is damaged" in text
+
+
+def test_rows_of_one_name_can_be_told_apart(verify):
+    labels = [line.split("  ")[2] for line in verify(EXAMPLE)[1].splitlines() if line.startswith("  gradient")]
+    assert len(set(labels)) == len(labels)
+    assert sum(label.startswith("W (Parameter") for label in labels) == 2
+
+
+def test_a_file_with_a_fixed_batch_size_is_checked_against_a_case(verify):
+    cntk2onnx.convert(MODEL, "right.onnx", batch_size=3)
+    cntk2onnx.convert(with_one_weight_changed(EXAMPLE, "E"), "wrong.onnx", batch_size=3)
+    assert [verify(path, EXAMPLE)[0] for path in ("right.onnx", "wrong.onnx")] == [0, 1]
+
+
+def test_our_own_bug_is_not_blamed_on_the_case(verify, monkeypatch):
+    monkeypatch.setattr("cntk2onnx.export.pipeline.export", lambda *_: np.zeros(2).reshape(3))
+    status, text = verify(EXAMPLE)
+    assert status == 70
+    assert "a bug in cntk2onnx" in text
