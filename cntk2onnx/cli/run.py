@@ -164,7 +164,9 @@ def _run_batches(plan: _Plan, batches: Iterable[Batch], writer: Writer | None, p
 
     inputs = [entry for entry in plan.session.signature.inputs if entry.role == "data" and entry.layout != "static"]
     counted = next((entry for entry in inputs if entry.id in plan.labels), inputs[0] if inputs else None)
-    for batch in _with_progress_bar(batches) if show_progress else batches:
+    if show_progress:
+        batches = _with_progress_bar(batches)
+    for batch in batches:
         try:
             outputs = batch.run_on(plan.session)
         except (InputError, RunError) as error:

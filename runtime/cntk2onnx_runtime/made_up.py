@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cntk2onnx_runtime.grouping import needs_grouping
-from cntk2onnx_runtime.independence import given_by_caller, keeps_state
+from cntk2onnx_runtime.independence import given_by_caller
 from cntk2onnx_runtime.signature import Entry, Signature
 from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import PackedValue
@@ -34,8 +34,8 @@ def made_up_batches(signature: Signature) -> Iterator[tuple[dict[str, Array | Pa
     for attempt in _ATTEMPTS:
         rng = np.random.default_rng(0)
         lengths = np.resize(attempt.lengths, signature.batch_size or len(attempt.lengths))
-        if needs_grouping(signature) and (signature.mixes_batch or keeps_state(signature)):
-            lengths = np.full_like(lengths, lengths[0])  # Such a batch cannot be split by length.
+        if needs_grouping(signature):
+            lengths = np.full_like(lengths, lengths[0])  # Otherwise the batch would not run as one call.
         feed = {entry.name: _made_up(entry, lengths, attempt, rng) for entry in given_by_caller(signature.inputs)}
         yield feed, len(lengths)
 

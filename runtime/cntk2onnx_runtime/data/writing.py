@@ -68,7 +68,8 @@ class TextWriter:
             rows = frames.reshape(len(frames), -1 if len(frames) else 0)
             pattern = " ".join([_TEXT_FORMATS.get(rows.dtype.name, "%d")] * rows.shape[1])
             samples = (f" |{name} {pattern % tuple(row.tolist())}" for row in rows)
-            for sequence, length in zip(lines, [1] * len(rows) if lengths is None else lengths.tolist(), strict=False):
+            sizes = [1] * len(rows) if lengths is None else lengths.tolist()
+            for sequence, length in zip(lines, sizes, strict=False):
                 sequence += [""] * (length - len(sequence))
                 for step in range(length):
                     sequence[step] += next(samples)
