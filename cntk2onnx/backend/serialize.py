@@ -10,9 +10,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from cntk2onnx.backend.weights import unfold_repeated_weights
 from cntk2onnx.core.emit import Emitter, Graph, Instruction, Shared
 from cntk2onnx.core.node import FLOAT16, FLOAT32, Dim, Node, Port
 from cntk2onnx.core.opsets import InexpressibleError
+from cntk2onnx.core.origin import originating
 from cntk2onnx.core.target import LAST_OPSET, Target
 from cntk2onnx.errors import UnsupportedError
 from cntk2onnx_custom_ops import function_protos
@@ -45,8 +47,10 @@ def _emit(inputs: Sequence[Port], outputs: Sequence[Port], target: Target) -> Em
         op.bind(port.node, port.name)
         if port.node.dtype == FLOAT16:
             op.bind(port.node, op.cast(port.name, FLOAT32))
-    results = [op.cast(p.node, FLOAT16) if p.node.dtype == FLOAT16 else op.name(p.node) for p in outputs]
-    op.finish([(name, onnx.TypeProto()) for name in results])
+    for port in outputs:
+        with originating(port.name):
+            name = op.cast(port.node, FLOAT16) if port.node.dtype == FLOAT16 else op.name(port.node)
+            op.give_out(name, onnx.TypeProto())
     return op
 
 
@@ -56,6 +60,7 @@ def _write(
     op = _emit(inputs, outputs, target)
     graph = op.graph
     renamed = {name: port.name for (name, _), port in zip(graph.outputs, outputs, strict=True)}
+    unfold_repeated_weights(op, _prune(graph))
     graph.outputs, used = [], _prune(graph)
 
     opsets = [helper.make_opsetid("", target.opset)]

@@ -27,9 +27,11 @@ from cntk2onnx.core.node import (
     symbol,
 )
 from cntk2onnx.core.origin import originating
+from cntk2onnx.core.primitives.checks import require
 from cntk2onnx.core.primitives.index import (
     argmax,
     argmin,
+    checked_indices,
     flip,
     hardmax,
     one_hot,
@@ -91,7 +93,6 @@ from cntk2onnx.core.primitives.move import (
     move_axis,
     narrow,
     pad,
-    require,
     reshape,
     resized,
     split,

@@ -21,6 +21,8 @@ class Costs:
     """What a step of a Scan takes more than a step of a fused kernel. Time a tiny LSTM both ways."""
     lstm_lead: int = 350
     """What the LSTM kernel saves over a Scan on each hidden unit of each row. Time a wide LSTM both ways."""
+    int8_cell: int = 150_000
+    """Recurrent weights from which a Scan over int8 products beats the float kernel. Time both on growing cells."""
     segment_start: int = 2_000_000
     """Starting one more segment of a ragged batch. Time equal against all-different lengths with as many frames."""
     sorting_segments: int = 32

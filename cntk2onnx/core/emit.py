@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 from onnx import helper
 
 from cntk2onnx.core.functions import expand
+from cntk2onnx.core.many_axes import with_few_axes
 from cntk2onnx.core.node import (
     BOOL,
     INT64,
@@ -25,6 +27,8 @@ from cntk2onnx.core.node import (
     as_shape,
     computed_as,
     constant,
+    is_identity,
+    known_size,
     leaf,
     symbol,
     topological,
@@ -39,6 +43,9 @@ Emitted: TypeAlias = str | Node | tuple[str, ...]
 Argument: TypeAlias = str | Node | None
 Branch: TypeAlias = Callable[["Emitter"], Sequence[Node]]
 _LONGEST_NAME = 80
+_SAMPLED_CELLS, _MOST_COMPARED = 64, 8
+"""Weights are compared whole only with the last few that agree with them in a sample of cells."""
+_SMALL_IDENTITY = 16
 
 
 @dataclass
@@ -71,6 +78,24 @@ class Shared:
     functions: list[onnx.FunctionProto] = field(default_factory=list)
     """Model-local functions other than our own domains', which are looked up by name."""
 
+    _alike: dict[tuple[DType, tuple[int, ...], bytes], list[str]] = field(default_factory=dict)
+
+    def store(self, stem: str, array: Array) -> str:
+        """The name of an initializer with this value. Equal values share one."""
+        sample = array.flat[:: max(array.size // _SAMPLED_CELLS, 1)].tobytes()
+        candidates = self._alike.setdefault((array.dtype, array.shape, sample), [])
+        bits = f"u{array.itemsize}"
+        for name in candidates[-_MOST_COMPARED:]:
+            if name in self.initializers and np.array_equal(self.initializers[name].view(bits), array.view(bits)):
+                return name
+        candidates.append(name := self.fresh(stem))
+        self.initializers[name] = array
+        return name
+
+    def forget(self, name: str) -> None:
+        """The value of this name is computed now."""
+        del self.initializers[name]
+
     def fresh(self, stem: str) -> str:
         name = stem
         while name in self.taken:
@@ -99,6 +124,9 @@ class Emitter:
 
     def __init__(self, target: Target, shared: Shared, parent: Emitter | None = None) -> None:
         self.target, self.shared, self.graph = target, shared, Graph()
+        self.is_subgraph = parent is not None
+        self._made: set[str] = set()
+        """The results of this graph's own nodes that are not among its outputs yet."""
         self._emitted: ChainMap[Node, str | tuple[str, ...]] = parent._emitted.new_child() if parent else ChainMap()
         self._vectors: ChainMap[Node, str] = parent._vectors.new_child() if parent else ChainMap()
         self._sizes: ChainMap[Node, tuple[str, int]] = parent._sizes.new_child() if parent else ChainMap()
@@ -120,13 +148,17 @@ class Emitter:
             return (self.name(replacement),)
         names = ["" if x is None else self.name(x) for x in operation.inputs]
         results = [self._fresh(op_type) for _ in range(outputs)]
+        self._made.update(results)
         label = f"{name} ({results[0]})" if name else results[0]
         self.graph.instructions.append(Instruction(op_type, names, results, attributes, domain, label))
         return tuple(results)
 
     def _fresh(self, stem: str) -> str:
+        return self.shared.fresh(self._labelled(stem))
+
+    def _labelled(self, stem: str) -> str:
         origin = current_origin()
-        return self.shared.fresh(f"{origin}/{stem}" if origin else stem)
+        return f"{origin}/{stem}" if origin else stem
 
     def custom(self, domain: str, op_type: str, *inputs: Argument, **attributes: Any) -> str:
         """Calls an op of one of our own domains."""
@@ -160,14 +192,36 @@ class Emitter:
         for node in order:
             if not (node.in_loop or node in self._emitted or isinstance(node.primitive, KnownValue)):
                 with originating(node.origin or readers.get(node)):
-                    result = node.primitive.emit(self, node, *node.inputs)
+                    result = with_few_axes(node) or node.primitive.emit(self, node, *node.inputs)
                     self._emitted[node] = self.results(result) if isinstance(result, Node) else result
         return self._emitted[root]
 
     def _initializer(self, node: Node, primitive: KnownValue) -> str:
+        array, stem = primitive.array, primitive.name[-_LONGEST_NAME:] or "constant"
+        if node in self.shared.constants:
+            return self.shared.constants[node]
+        if array.size > _SMALL_IDENTITY**2 and is_identity(array):
+            return self._identity(node)
+        if array.size > _SAMPLED_CELLS or not primitive.name:
+            name = self.shared.store(self._labelled(stem), array)
+        else:  # A small weight keeps its own name, even if another has the same values.
+            name = self._fresh(stem)
+            self.shared.initializers[name] = array
+        self.shared.constants[node] = name
+        return name
+
+    def _identity(self, node: Node) -> str:
+        if node not in self._emitted:
+            places = np.arange(int(np.sqrt(known_size(node.shape))))
+            rows = constant(places.reshape([*(1 for _ in node.shape[2:]), -1, 1]))
+            self._emitted[node] = self.cast(self.Equal(rows, constant(places)), computed_as(node.dtype))
+        return str(self._emitted[node])
+
+    def parameter(self, node: Node, name: str, array: Array) -> str:
+        """An initializer of its own under the plain name, so that a caller can find it and replace it."""
         if node not in self.shared.constants:
-            name = self.shared.constants[node] = self._fresh(primitive.name[-_LONGEST_NAME:] or "constant")
-            self.shared.initializers[name] = primitive.array
+            stored = self.shared.constants[node] = self.shared.fresh(name)
+            self.shared.initializers[stored] = array
         return self.shared.constants[node]
 
     def vector(self, dims: Iterable[Dim]) -> str:
@@ -191,7 +245,7 @@ class Emitter:
     def size_of_input(self, dim: Node) -> str:
         if dim not in self._sizes and dim not in self._vectors:
             raise GraphError("the graph needs a value that none of its inputs provides")
-        return self.Squeeze(self._as_vector(dim))
+        return self.Squeeze(self._as_vector(dim), self.vector([0]))
 
     def bind(self, node: Node, name: str) -> None:
         """Declares that the ONNX value `name` holds `node`. Its free sizes can then be read from it."""
@@ -257,11 +311,14 @@ class Emitter:
     def finish(self, results: Iterable[Node | tuple[str, onnx.TypeProto]]) -> Graph:
         """The subgraph with these outputs. Each must be a value of its own, made inside it."""
         typed = [(self.name(x), tensor_type(x.dtype, x.shape)) if isinstance(x, Node) else x for x in results]
-        own = {name for instruction in self.graph.instructions for name in instruction.outputs}
         for name, kind in typed:
-            self.graph.outputs.append((name if name in own else self.Identity(name), kind))
-            own.discard(name)
+            self.give_out(name, kind)
         return self.graph
+
+    def give_out(self, name: str, kind: onnx.TypeProto) -> None:
+        own = name if name in self._made else self.Identity(name)
+        self._made.remove(own)
+        self.graph.outputs.append((own, kind))
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,8 @@ class KnownValue(Primitive):
     name: str = ""
     origin_size: int = 0
     """The size of the largest given constant that it was computed from, or its own if it was given."""
+    recipe: Node | None = None
+    """For a large value, the same value unfolded: ops on the `Given` weights that it comes from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +181,14 @@ class Weight(Primitive):
 
     def infer(self) -> Type:
         return self.dtype, self.array.shape
+
+    def emit(self, op: Emitter, y: Node) -> Emitted:
+        return op.parameter(y, self.name, np.asarray(self.array, computed_as(self.dtype)))
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Weight):
+    """A large constant as it was given, before anything was folded into it."""
 
     def emit(self, op: Emitter, y: Node) -> Emitted:
         return constant(self.array, self.dtype, self.name)
@@ -223,7 +233,11 @@ def _folded(primitive: Primitive, inputs: tuple[Node, ...], dtype: DType, size: 
     if result is None:
         return None
     name = max(constants, key=lambda c: c.array.size).name
-    node = constant(result, dtype, name, max(c.origin_size for c in constants))
+    recipe = None
+    if size > _SMALL and any(c.recipe for c in constants):
+        unfolded = tuple(c.recipe or x for c, x in zip(constants, inputs, strict=True))
+        recipe = Node(primitive, unfolded, dtype, np.shape(result))
+    node = constant(result, dtype, name, max(c.origin_size for c in constants), recipe)
     if size > _SMALL:
         _interned[primitive, inputs] = node  # Layers that share a weight then share what is made of it.
     return node
@@ -234,12 +248,16 @@ def computed_as(dtype: DType) -> DType:
     return FLOAT32 if dtype == FLOAT16 else dtype
 
 
-def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "", origin_size: int = 0) -> Node:
+def constant(
+    value: ArrayLike, dtype: DTypeLike | None = None, name: str = "", origin_size: int = 0, recipe: Node | None = None
+) -> Node:
     declared = np.asarray(value).dtype if dtype is None else np.dtype(dtype)
     with np.errstate(all="ignore"):  # A double in the file may be beyond float32, and is then infinite.
         array = np.asarray(value, computed_as(declared))
     if array.size > _SMALL:
-        return Node(KnownValue(array, name, origin_size or array.size), (), declared, array.shape)
+        if not origin_size:
+            recipe = Node(Given(array, name, declared), (), declared, array.shape)
+        return Node(KnownValue(array, name, origin_size or array.size, recipe), (), declared, array.shape)
     key = declared, array.shape, array.tobytes(), name
     node = _interned.get(key)
     if node is None:
@@ -288,6 +306,13 @@ def size(shape: Iterable[Dim]) -> Dim:
 def known_size(shape: Iterable[Dim]) -> int:
     """The cells over the axes of fixed size."""
     return math.prod(n for n in shape if isinstance(n, int))
+
+
+def is_identity(array: Array) -> bool:
+    """Whether it is an identity matrix, perhaps behind axes of size 1."""
+    if array.ndim < 2 or array.shape[-1] != array.shape[-2] or array.size != array.shape[-1] ** 2:
+        return False
+    return bool((array.diagonal(0, -2, -1) == 1).all()) and np.count_nonzero(array) == array.shape[-1]
 
 
 def may_equal(a: Dim, b: Dim) -> bool:

@@ -160,6 +160,18 @@ def _cast_like(op: Emitter, operation: Operation) -> str | None:
     return op.cast(x, computed_as(like.dtype)) if isinstance(like, Node) else None
 
 
+@_form("BatchNormalization", below=14)
+def _batch_normalization(op: Emitter, operation: Operation) -> None:
+    """ONNX's reference runtime mixes the batch's own statistics into the given ones, by the default momentum."""
+    operation.attributes["momentum"] = 1.0
+
+
+@_form("ScatterElements", below=18)
+def _scatter_extremes(op: Emitter, operation: Operation) -> None:
+    if operation.attributes.get("reduction") in ("max", "min"):
+        raise op.refusal("a ScatterElements that keeps the extreme")
+
+
 @_form("LessOrEqual", "GreaterOrEqual", below=12)
 def _or_equal(op: Emitter, operation: Operation) -> str:
     strict = op.node(operation.op_type.removesuffix("OrEqual"), operation.inputs)[0]
@@ -173,7 +185,8 @@ def _equal_floats(op: Emitter, operation: Operation) -> str | None:
     differ = op.Or(op.Less(*operation.inputs), op.Greater(*operation.inputs))
     for x in operation.inputs:
         if (array := op.known(x)) is None or np.isnan(array).any():
-            differ = op.Or(differ, op.IsNaN(x))
+            is_number = op.Or(op.Less(x, constant(1, x.dtype)), op.Greater(x, constant(0, x.dtype)))
+            differ = op.Or(differ, op.Not(is_number))
     return op.Not(differ)
 
 

@@ -35,12 +35,12 @@ class Source:
         rows = {key: x if self.layout else core.unsqueeze(x, 0) for key, x in self.leaves.items()}
         if self.encoding == "dense":
             return Operand.of(rows["values"], self.layout)
+        count = core.size(self.shape)
+        indices = core.checked_indices(rows["indices"], count, f"the input {self.name or self.id!r}")
         if self.encoding == "ids":
-            ids, count = rows["indices"], core.size(self.shape)
-            # ONNX counts a negative index from the end. One past the end makes the run fail instead.
-            flat = core.one_hot(core.where(core.less(ids, 0), core.as_node(count), ids), count, self.dtype)
+            flat = core.one_hot(indices, count, self.dtype)
         else:
-            flat = core.scatter_along(rows["values"], rows["indices"], core.size(self.shape))
+            flat = core.scatter_along(rows["values"], indices, count)
         return Operand.of(flat, self.layout).reshape(self.shape)
 
 

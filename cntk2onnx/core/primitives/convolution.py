@@ -55,6 +55,9 @@ class Convolve(_Windowed):
         )
 
     def emit(self, op: Emitter, y: Node, x: Node, kernels: Node) -> Emitted:
+        if op.target.any_runtime and len(self.windows) == 1 and not self.windows[0].is_symmetric:
+            # OpenCV 4 pads both ends of a single axis alike.
+            return convolve(with_margins(x, self.windows), kernels, (self.windows[0].unpadded(),), self.groups)
         if self.has_kernel(x):
             return op.Conv(x, kernels, group=self.groups, **onnx_attributes(self.windows))
         columns = reshape(
@@ -87,7 +90,9 @@ class ConvolveTransposed(_Windowed):
         bare = tuple(window.unpadded() for window in self.windows)
         covered = [(n - 1) * w.stride + w.span for w, n in zip(bare, x.shape[2:], strict=True)]
         margins = [(-w.before, n + w.before - m) for w, n, m in zip(self.windows, y.shape[2:], covered, strict=True)]
-        if all(isinstance(after, int) for _, after in margins):
+        # With unequal pads, the op leaves CUDA for the CPU, and OpenCV 4 refuses it.
+        pads_fit = op.target.cpu_kernels or all(window.is_symmetric for window in self.windows)
+        if pads_fit and all(isinstance(after, int) for _, after in margins):
             beyond = [after + w.after for w, (_, after) in zip(self.windows, margins, strict=True)]
             return op.ConvTranspose(
                 x, kernels, group=self.groups, output_padding=beyond, **onnx_attributes(self.windows)

@@ -9,8 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from cntk2onnx.core.node import INT64, Array, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, known_size, size
+from cntk2onnx.core.primitives.checks import zero_or_failure
 from cntk2onnx.core.primitives.math import cast, equal, masked
-from cntk2onnx.core.primitives.move import arange, broadcast, full, is_full_of, pad, reshape, resized, unsqueeze
+from cntk2onnx.core.primitives.move import (
+    Reshape,
+    arange,
+    broadcast,
+    full,
+    is_full_of,
+    pad,
+    reshape,
+    resized,
+    unsqueeze,
+)
 from cntk2onnx.errors import GraphError
 
 if TYPE_CHECKING:
@@ -55,6 +66,10 @@ class TakeAlong(Primitive):
 
     def infer(self, x: Node, indices: Node) -> Type:
         return x.dtype, indices.shape
+
+    def fold(self, x: Array, indices: Array) -> ArrayLike | None:
+        inside = ((indices >= 0) & (indices < x.shape[self.axis])).all()
+        return np.take_along_axis(x, indices, self.axis) if inside else None
 
     def grad(self, g: Node, y: Node, x: Node, indices: Node) -> Gradients:
         return (scatter_along(g, indices, x.shape[self.axis], self.axis),)
@@ -188,6 +203,11 @@ class ArgExtreme(Primitive):
     def infer(self, x: Node) -> Type:
         return INT64, resized(x.shape, self.axis, 1)
 
+    def fold(self, x: Array) -> ArrayLike | None:
+        if not x.size or np.isnan(x).any():  # numpy and the kernels disagree about NaN.
+            return None
+        return np.asarray((np.argmax if self.op_type == "ArgMax" else np.argmin)(x, self.axis, keepdims=True))
+
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
         return op.node(self.op_type, [x], axis=self.axis)[0]
 
@@ -199,6 +219,42 @@ def argmax(x: Node, axis: int) -> Node:
 
 def argmin(x: Node, axis: int) -> Node:
     return ArgExtreme("ArgMin", axis % x.rank)(x)
+
+
+@dataclass(frozen=True)
+class CheckedIndices(Primitive):
+    """Unlike `Require`, it has no input that combines the rows, so it can be part of a loop's body."""
+
+    message: str
+
+    def infer(self, indices: Node, count: Node) -> Type:
+        return INT64, indices.shape
+
+    def simplify(self, indices: Node, count: Node) -> Node | None:
+        found = indices.inputs[0] if isinstance(indices.primitive, Reshape) else indices
+        if isinstance(found.primitive, ArgExtreme):
+            choices, limit = found.inputs[0].shape[found.primitive.axis], as_dim(count)
+            if isinstance(choices, int) and isinstance(limit, int) and choices <= limit:
+                return indices
+        return None
+
+    def fold(self, indices: Array, count: Array) -> ArrayLike:
+        if ((indices < 0) | (indices >= count)).any():
+            raise GraphError(self.message)
+        return indices
+
+    def emit(self, op: Emitter, y: Node, indices: Node, count: Node) -> Emitted:
+        if not op.target.assertions:
+            return indices
+        outside = op.Not(op.Equal(op.Clip(indices, as_node(0), count - 1), indices))
+        faults = op.ReduceSum(op.cast(outside, INT64), keepdims=0)
+        return op.Sub(indices, zero_or_failure(op, op.Add(faults, op.vector([1])), INT64, self.message))
+
+
+def checked_indices(indices: Node, count: Dim, what: str) -> Node:
+    """`indices`, but the run fails unless each is in [0, count). ONNX would count a negative one from the end."""
+    bounds = f"from 0 to {count - 1}" if isinstance(count, int) else "within the table"
+    return CheckedIndices(f"every index of {what} must be {bounds}")(indices, as_node(count))
 
 
 @dataclass(frozen=True)
@@ -227,6 +283,10 @@ def non_zero(op: Emitter, x: Node) -> Node:
 class Hardmax(Primitive):
     def infer(self, x: Node) -> Type:
         return x.dtype, x.shape
+
+    def fold(self, x: Array) -> ArrayLike | None:
+        best = ArgExtreme("ArgMax", x.ndim - 1).fold(x)
+        return None if best is None else np.asarray(np.arange(x.shape[-1]) == best)
 
     def grad(self, g: Node, y: Node, x: Node) -> Gradients:
         return ()

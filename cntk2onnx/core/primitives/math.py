@@ -178,8 +178,16 @@ def log1p(x: Node) -> Node:
     return where(unchanged, x, log(rounded) * (x / (rounded - 1)))
 
 
+def _softplus(op: Emitter, x: Node) -> Emitted:
+    if x.dtype == FLOAT64:
+        return maximum(x, 0) + log1p(exp(-absolute(x)))
+    if op.target.any_runtime:  # Some runtimes compute log(1 + exp(x)), which overflows.
+        return op.Add(relu(x), op.Softplus(-absolute(x)))
+    return op.Softplus(x)
+
+
 softplus: Elementwise = Elementwise(
-    lambda op, x: maximum(x, 0) + log1p(exp(-absolute(x))) if x.dtype == FLOAT64 else op.Softplus(x),
+    _softplus,
     lambda x: np.logaddexp(x, 0),
     lambda g, y, x: (g * precise_sigmoid(x),),
 )

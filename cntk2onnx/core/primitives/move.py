@@ -27,7 +27,8 @@ from cntk2onnx.core.node import (
     may_equal,
     size,
 )
-from cntk2onnx.core.primitives.math import broadcast_shapes, cast
+from cntk2onnx.core.primitives.checks import require as require
+from cntk2onnx.core.primitives.math import broadcast_shapes
 from cntk2onnx.errors import GraphError
 
 if TYPE_CHECKING:
@@ -153,7 +154,8 @@ class Transpose(Primitive):
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
         *others, last = moved = [i for i in self.order if x.shape[i] != 1]
         final = max(moved)
-        if last == final or any(rest == sorted(rest) for rest in (others, [i for i in moved if i != final])):
+        is_fast = last == final or any(rest == sorted(rest) for rest in (others, [i for i in moved if i != final]))
+        if is_fast or not op.target.cpu_kernels:
             return op.Transpose(x, perm=self.order)
         # ONNX Runtime is fast if one axis moves, or the last stays.
         first = [*(i for i in range(x.rank) if i != last), last]
@@ -216,14 +218,18 @@ class Pad(Primitive):
     def simplify(self, x: Node, *amounts: Node) -> Node | None:
         return x if all(n == 0 for n in as_shape(amounts)) else None
 
+    def fold(self, x: Array, *amounts: Array) -> ArrayLike:
+        return np.pad(x, np.reshape(amounts, (2, -1)).T, constant_values=self.value)
+
     def grad(self, g: Node, y: Node, x: Node, *amounts: Node) -> Gradients:
         for axis, n in enumerate(x.shape):
             g = narrow(g, axis, amounts[axis], n)
         return (g,)
 
     def emit(self, op: Emitter, y: Node, x: Node, *amounts: Node) -> Emitted:
-        fixed_floats = x.dtype.kind == "f" and all(n.array is not None for n in amounts)
-        if fixed_floats or not op.target.any_runtime:
+        # CUDA and the older opsets pad only floats, and those opsets only by fixed amounts.
+        fixed = all(n.array is not None for n in amounts)
+        if op.target.cpu_kernels or (x.dtype.kind == "f" and (fixed or not op.target.any_runtime)):
             return op.Pad(x, op.vector(amounts), constant(self.value, x.dtype))
         for axis in range(x.rank):
             before, after = (full(resized(x.shape, axis, n), self.value, x.dtype) for n in amounts[axis :: x.rank])
@@ -280,33 +286,3 @@ class Range(Primitive):
 
 def arange(count: Dim) -> Node:
     return Range()(as_node(count))
-
-
-@dataclass(frozen=True)
-class Require(Primitive):
-    message: str
-
-    def infer(self, x: Node, holds: Node) -> Type:
-        return x.dtype, x.shape
-
-    def simplify(self, x: Node, holds: Node) -> Node | None:
-        if holds.array is not None and not holds.array:
-            raise GraphError(self.message)
-        return None if holds.array is None else x
-
-    def grad(self, g: Node, y: Node, x: Node, holds: Node) -> Gradients:
-        return (g,)
-
-    def emit(self, op: Emitter, y: Node, x: Node, holds: Node) -> Emitted:
-        if not op.target.assertions:
-            return x
-        # ONNX has no assertion. A Reshape that cannot fit fails on every provider, and the error quotes its name.
-        zero = op.Reshape(op.vector([0]), op.vector([2 - cast(holds, INT64)]), name=self.message)
-        if x.rank == 0:
-            return op.Squeeze(op.Reshape(x, op.Add(zero, op.vector([1]))))
-        return op.Reshape(x, op.Add(op.Shape(x), zero), allowzero=1)
-
-
-def require(x: Node, holds: Node, message: str) -> Node:
-    """`x`, but the run fails with `message` unless the boolean scalar `holds` is true."""
-    return Require(message)(x, holds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,11 +18,13 @@ from cntk2onnx.core.node import (
     Type,
     as_dim,
     as_node,
+    as_nodes,
+    as_shape,
     size,
 )
 from cntk2onnx.core.primitives.convolution import convolve_transposed
-from cntk2onnx.core.primitives.index import LastWriter, argmax, scatter_along, take_along
-from cntk2onnx.core.primitives.math import cast, greater_equal, masked, maximum, minimum, modulo
+from cntk2onnx.core.primitives.index import LastWriter, argmax, scatter_along, take, take_along
+from cntk2onnx.core.primitives.math import cast, equal, greater_equal, masked, maximum, minimum, modulo, where
 from cntk2onnx.core.primitives.move import arange, broadcast, full, reshape, unsqueeze
 from cntk2onnx.core.primitives.reduce import reduce_max, reduce_mean, reduce_sum
 from cntk2onnx.core.primitives.windows import (
@@ -30,6 +33,7 @@ from cntk2onnx.core.primitives.windows import (
     Windows,
     counts,
     flat_image,
+    flat_indices,
     kernel_size,
     onnx_attributes,
     patches,
@@ -78,16 +82,20 @@ class Peaks(_Pool):
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
         cells = size(x.shape[2:])
-        if self.has_kernel:
+        if self.has_kernel and not op.target.any_runtime:  # Runtimes count MaxPool's indices in different ways.
             return modulo(_PeaksOverall(self.windows)(x), cells)
         winners = argmax(patches(x, self.windows, -math.inf), 2)
-        covered = patches(broadcast(reshape(arange(cells), x.shape[2:]), x.shape), self.windows)
-        return reshape(take_along(covered, winners, 2), y.shape)
+        covered = patches(reshape(arange(cells), (1, 1, *x.shape[2:])), self.windows)
+        places = size(y.shape[2:])
+        return reshape(take(reshape(covered, [size(covered.shape)]), winners * places + arange(places)), y.shape)
 
 
 @dataclass(frozen=True)
 class _PeaksOverall(Peaks):
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        if op.target.any_runtime:
+            planes = reshape(arange(size(x.shape[:2])), x.shape[:2] + (1,) * len(self.windows))
+            return Peaks(self.windows)(x) + planes * size(x.shape[2:])
         return op.node("MaxPool", [x], outputs=2, **onnx_attributes(self.windows))[1]
 
 
@@ -108,6 +116,9 @@ class AveragePool(_Pool):
         return (convolve_transposed(g / self.divisor(x), kernels, self.windows, x.shape[2:], channels),)
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        bare = tuple(window.unpadded() for window in self.windows)
+        if op.target.any_runtime and self.include_padding and bare != self.windows:  # OpenCV 4 never counts padding.
+            return AveragePool(bare, include_padding=False)(with_margins(x, self.windows))
         if self.has_kernel and x.dtype != FLOAT64:
             return op.AveragePool(x, count_include_pad=int(self.include_padding), **onnx_attributes(self.windows))
         return reshape(reduce_sum(patches(x, self.windows), 2), y.shape) / self.divisor(x)
@@ -167,10 +178,35 @@ def average_pool(x: Node, windows: Windows, *, include_padding: bool) -> Node:
     )
 
 
+@dataclass(frozen=True)
+class _LastClaims(Primitive):
+    """For each cell of the flat image, the last window that has its peak there, or -1. Inputs: peaks, image sizes."""
+
+    windows: Windows
+
+    def infer(self, peaks: Node, *image: Node) -> Type:
+        return INT64, (*peaks.shape[:2], size(image))
+
+    def emit(self, op: Emitter, y: Node, peaks: Node, *image: Node) -> Emitted:
+        if not op.target.any_runtime:
+            return LastWriter()(flat_image(peaks), as_node(y.shape[2]))
+        # Without a scatter, each cell asks the few windows that can cover it, in their order.
+        rounds = []
+        for window, length, count in zip(self.windows, as_shape(image), peaks.shape[2:], strict=True):
+            last = (arange(length) + window.before) // window.stride
+            earlier = reversed(range(math.ceil(window.span / window.stride)))
+            rounds.append([minimum(maximum(last - n, 0), count - 1) for n in earlier])
+        claims = as_node(-1)
+        for coordinates in itertools.product(*rounds):
+            asked = flat_indices(coordinates, peaks.shape[2:])
+            claims = where(equal(take(flat_image(peaks), asked, 2), arange(y.shape[2])), asked, claims)
+        return claims
+
+
 def unpool(pooled: Node, x: Node, windows: Windows) -> Node:
     """Puts each pooled value where its window of `x` has its first maximum. A later window overwrites an earlier."""
     margins, plain = separate(windows, _fits_pool)
     framed = with_margins(x, margins, -math.inf)
-    writers = LastWriter()(flat_image(Peaks(plain)(framed)), as_node(size(framed.shape[2:])))
+    writers = _LastClaims(plain)(Peaks(plain)(framed), *as_nodes(framed.shape[2:]))
     values = masked(take_along(flat_image(pooled), maximum(writers, 0), 2), greater_equal(writers, 0))
     return without_margins(reshape(values, framed.shape), margins, x.shape[2:])

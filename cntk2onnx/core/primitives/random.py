@@ -20,9 +20,17 @@ from cntk2onnx.core.node import (
     as_shape,
     constant,
 )
+from cntk2onnx.core.primitives.math import cast
+from cntk2onnx.core.primitives.reduce import sum_all
 
 if TYPE_CHECKING:
-    from cntk2onnx.core.emit import Emitted, Emitter
+    from cntk2onnx.core.emit import Argument, Emitted, Emitter
+
+
+def _sampling(op: Emitter, op_type: str, *inputs: Argument) -> str:
+    if op.target.any_runtime:  # OpenVINO computes integers in 32 bits, so its draws would not be random.
+        raise op.refusal("random draws, made with 64-bit integers")
+    return op.custom("sampling", op_type, *inputs)
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ class Draw(Primitive):
 
     def emit(self, op: Emitter, y: Node, rng: Node, key: Node, *dims: Node) -> Emitted:
         parameters = (constant(value, self.dtype) for value in self.parameters)
-        return op.custom("sampling", self.op_type, rng, key, op.vector(dims), *parameters)
+        return _sampling(op, self.op_type, rng, key, op.vector(dims), *parameters)
 
 
 def draw(stream: RandomStream, op_type: str, parameters: Sequence[float], shape: Sequence[Dim], dtype: DType) -> Node:
@@ -70,7 +78,7 @@ class Sample(Primitive):
         return INT64, (as_dim(count),)
 
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
-        return op.custom("sampling", "SampleDistinct" if self.distinct else "Sample", *inputs)
+        return _sampling(op, "SampleDistinct" if self.distinct else "Sample", *inputs)
 
 
 def sample(stream: RandomStream, weights: Node, count: int, *, distinct: bool) -> Node:
@@ -92,7 +100,10 @@ class Frequency(Primitive):
         return ()
 
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
-        return op.custom("sampling", self.op_type, *inputs)
+        if op.target.any_runtime and self.op_type == "Frequency":
+            weights, count = inputs
+            return weights * (cast(count, y.dtype) / sum_all(weights))
+        return _sampling(op, self.op_type, *inputs)
 
 
 def frequency(weights: Node, count: int) -> Node:

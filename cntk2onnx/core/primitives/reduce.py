@@ -18,12 +18,23 @@ from cntk2onnx.core.node import (
     Shape,
     Type,
     as_node,
+    computed_as,
     constant,
     describe,
     may_equal,
     size,
 )
-from cntk2onnx.core.primitives.math import broadcast_shapes, cast, equal, exp, guarded_reciprocal, masked
+from cntk2onnx.core.primitives.math import (
+    broadcast_shapes,
+    cast,
+    equal,
+    exp,
+    guarded_reciprocal,
+    log,
+    masked,
+    maximum,
+    minimum,
+)
 from cntk2onnx.core.primitives.move import Transpose, broadcast, move_axis, narrow, reshape, resized
 from cntk2onnx.errors import GraphError
 
@@ -60,6 +71,10 @@ class Reduce(Primitive):
         return (self.kind.slope(g, y, x),)
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        if op.target.any_runtime and self.kind is reduce_log_sum_exp:  # Some runtimes let the exponentials overflow.
+            finite = float(np.finfo(computed_as(x.dtype)).max)
+            shift = minimum(maximum(reduce_max(x, self.axes), -finite), finite)
+            return shift + log(reduce_sum(exp(x - shift), self.axes))
         return op.node(self.kind.op_type, [x, op.vector(self.axes)])[0]
 
 
@@ -104,8 +119,8 @@ class _SumIfSingle(Primitive):
 def sum_to(x: Node, shape: Shape, *, free_sizes_too: bool) -> Node:
     """Undoes a broadcast."""
     padded = (1,) * (x.rank - len(shape)) + shape
-    for axis, n in enumerate(padded) if free_sizes_too else ():
-        if isinstance(n, Node) and x.shape[axis] is not n:
+    for axis, n in enumerate(padded):
+        if free_sizes_too and isinstance(n, Node) and x.shape[axis] is not n:
             x = _SumIfSingle(axis)(x, n)
     return reshape(reduce_sum(x, [axis for axis, n in enumerate(padded) if n == 1]), shape)
 
@@ -118,6 +133,13 @@ class CumulativeSum(Primitive):
 
     def infer(self, x: Node) -> Type:
         return x.dtype, x.shape
+
+    def fold(self, x: Array) -> ArrayLike:
+        axis = self.axis
+        sums = np.cumsum(np.flip(x, axis) if self.reverse else x, axis)
+        if self.exclusive:
+            sums = np.delete(np.insert(sums, 0, 0, axis), -1, axis)
+        return np.flip(sums, axis) if self.reverse else sums
 
     def grad(self, g: Node, y: Node, x: Node) -> Gradients:
         return (cumulative_sum(g, self.axis, exclusive=self.exclusive, reverse=not self.reverse),)
@@ -138,12 +160,22 @@ class Softmax(Primitive):
     def infer(self, x: Node) -> Type:
         return x.dtype, x.shape
 
+    def fold(self, x: Array) -> ArrayLike | None:
+        if not x.size:
+            return None
+        shifted = x.astype(np.float64) - x.max(self.axis, keepdims=True)
+        logarithms: Array = shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+        return logarithms if self.logarithm else np.exp(logarithms)
+
     def grad(self, g: Node, y: Node, x: Node) -> Gradients:
         if self.logarithm:
             return (g - exp(y) * reduce_sum(g, self.axis),)
         return (y * (g - reduce_sum(g * y, self.axis)),)
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        if self.logarithm and op.target.any_runtime:  # Some runtimes take the logarithm of a softmax that is 0.
+            shifted = x - reduce_max(x, self.axis)
+            return shifted - log(reduce_sum(exp(shifted), self.axis))
         return op.node("LogSoftmax" if self.logarithm else "Softmax", [x], axis=self.axis)[0]
 
 

@@ -36,6 +36,10 @@ class Window:
         """Whether the attributes of an ONNX op can hold it, as the primitives require."""
         return all(isinstance(n, int) and n >= 0 for n in (self.before, self.after))
 
+    @property
+    def is_symmetric(self) -> bool:
+        return self.before == self.after
+
     def unpadded(self) -> Window:
         return replace(self, before=0, after=0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from cntk2onnx.core.loop import Loop, Recur
-from cntk2onnx.core.node import Node, redirect, topological
+from cntk2onnx.core.node import Node, is_identity, redirect, topological
 from cntk2onnx.core.primitives.index import Hardmax, ScatterAlong, ScatterInto, argmax, take_along
 from cntk2onnx.core.primitives.lookup import Lookup, lookup
 from cntk2onnx.core.primitives.math import add, multiply
@@ -31,7 +31,9 @@ def _sparse(x: Node) -> tuple[Node, Node] | None:
 
 def sparse_product(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     if node.primitive == matmul and node.inputs[1].rank == 2 and (parts := _sparse(node.inputs[0])):
-        return lookup(*parts, node.inputs[1])
+        rows, table = node.inputs
+        # A product with the identity is CNTK's way to make sparse data dense.
+        return rows if table.array is not None and is_identity(table.array) else lookup(*parts, table)
     return None
 
 
@@ -47,7 +49,9 @@ def sparse_dot(node: Node, sole: Callable[[Node], bool]) -> Node | None:
 
 def sparse_sum(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     """Adding a few cells, as the gradient of a label's score does, needs no pass over the others."""
-    for base, term in (node.inputs, node.inputs[::-1]) if node.primitive is add and not node.in_loop else ():
+    if node.primitive is not add or node.in_loop:
+        return None
+    for base, term in (node.inputs, node.inputs[::-1]):
         if isinstance(term.primitive, ScatterAlong) and base.shape == term.shape and sole(term):
             return ScatterInto(term.primitive.axis)(base, *term.inputs[:2])
     return None
