@@ -132,7 +132,7 @@ def convert(
         for warning in report.warnings:
             warnings.warn(warning, stacklevel=2)
     if path is not None:
-        onnx_file.write_onnx(result, Path(path))
+        onnx_file.write_onnx(result, path)
     return result
 
 

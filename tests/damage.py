@@ -5,9 +5,11 @@ import math
 import numpy as np
 
 from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, AxisKind, GraphAxis
+from cntk2onnx.graph.edit import new_function
 from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import Kind
+from cntk2onnx.graph.model import FREE, Kind
 from cntk2onnx.lowering.ops.registry import all_ops
+from tests.plain_graphs import fed, stored
 
 SIZES = (0, 1, 2, 3, 7, 1000, 10**6, 2**28, 2**31 - 1)
 INTEGERS = (*SIZES, -1, -2, -3, -(2**31), 2**40, 2**63 - 1, 2**64 - 1)
@@ -58,7 +60,7 @@ def damage_graph(root, random):
     functions = [f for f in index.enclosing if f.op != "Combine"]
     leaves = [x for x in index.variables if x.kind in (Kind.INPUT, Kind.PARAMETER, Kind.CONSTANT)]
     primitives = [f for f in functions if f.block is None]
-    configured = [f for f in primitives if f.attributes]
+    configured = [f for f in primitives if f.attributes and f.op != "UserFunction"]  # A reader sets all of its own.
     choice = random.randrange(12)
     if choice < 5 and configured:
         attributes = random.choice(configured).attributes
@@ -114,3 +116,24 @@ def _retype(leaf, random):
         leaf.dynamic_axes, leaf.is_sparse = random.choice(DYNAMIC_AXES), not random.randrange(3)
     elif choice > 1:
         leaf.shape = _changed(leaf.shape or (), random)
+
+
+def random_use(example, random):
+    """The op and about the attributes of a real function, on operands of any type."""
+    attributes = dict(example.attributes)
+    for key in random.sample(list(attributes), min(len(attributes), random.choice([0, 0, 1, 2]))):
+        attributes[key] = _changed(attributes[key], random)
+    common = _small_shape(random), random.choice(DYNAMIC_AXES[1:])
+    inputs = []
+    for real in example.inputs:
+        shape = random.choice([common[0], _small_shape(random), real.shape or common[0]])
+        axes = random.choice([common[1], common[1], random.choice(DYNAMIC_AXES)])
+        if real.value is not None and random.randrange(4) and min(shape, default=0) >= 0:
+            inputs.append(stored(np.full(shape, random.choice((1, 2, 3, *REALS[:4], math.nan))), real.kind))
+        else:
+            inputs.append(fed("", shape, axes))
+    return new_function(example.op, inputs, attributes, outputs=len(example.outputs))
+
+
+def _small_shape(random):
+    return tuple(random.choice([1, 1, 2, 2, 3, 4, 4, 6, FREE]) for _ in range(random.randrange(5)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
-from cntk2onnx.errors import GraphError
+from cntk2onnx.errors import GraphError, UnsupportedError
 from cntk2onnx.graph.model import GraphVariable
 from cntk2onnx.lowering.ops.convolution import kernel_axes
 from cntk2onnx.lowering.ops.pooling import is_global, pool_axes
@@ -54,6 +54,12 @@ class Crops:
 
     def _offset(self, step: Step, axis: int) -> Dim:
         x, like, *equivalent = step.inputs
+        if len(equivalent) not in (0, 2):
+            raise GraphError(f"the number of its inputs must be 2 or 4, not {len(step.inputs)}")
+        if any(each not in self._walk.values for each in step.inputs):
+            raise UnsupportedError("inside a recurrence, a crop must have its offsets")
+        if min(self._walk.values[each].rank for each in (x, like)) < 2:
+            raise GraphError("both operands must have at least two axes")
         to_x = dict(self._ancestors(x, axis))
         if equivalent and equivalent[0] in to_x:
             to_x.setdefault(equivalent[1], to_x[equivalent[0]])
@@ -72,7 +78,9 @@ class Crops:
             variable, onwards = pending.pop()
             yield variable, onwards
             step = self._walk.steps.producer(variable)
-            for source, mapping in self._sources(step, axis) if step else ():
+            if step is None or self._walk.values[variable].rank < 2:
+                continue
+            for source, mapping in self._sources(step, axis):
                 if source not in seen:
                     seen.add(source)
                     pending.append((source, onwards.after(mapping)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.edit import STORED
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import FREE, INFERRED, GraphFunction, GraphVariable, Kind
+from cntk2onnx.graph.recurrences import DELAYS, solve_shapes
 from cntk2onnx.lowering.boundary import Boundary
 from cntk2onnx.lowering.ops import sizes
 from cntk2onnx.lowering.ops.context import Context
@@ -33,7 +34,6 @@ Type = tuple[tuple[int, ...] | None, DType | None, Axes | None]
 
 _UNKNOWN: Type = (None, None, None)
 _OPEN_AXIS = GraphAxis.sequence("<the axis of a placeholder>")
-_SPARE_ROUNDS = 8
 
 
 @dataclass(slots=True)
@@ -104,7 +104,7 @@ def _type(variable: GraphVariable) -> Type:
 
 def _is_delay(variable: GraphVariable) -> bool:
     owner = variable.owner
-    return owner is not None and owner.op in ("PastValue", "FutureValue") and len(owner.inputs) == 2
+    return owner is not None and owner.op in DELAYS and len(owner.inputs) == 2
 
 
 class _Inference:
@@ -151,13 +151,24 @@ class _Inference:
         for variable in members:
             variable.shape, variable.dtype, variable.dynamic_axes = _UNKNOWN
             _findings[variable] = _Finding(_edits, guessed=True)
-        self._widen(order, delays)
-        if any(_is_guessed(x) or not (_has_shape(x) or x.kind in STORED) for x in outside):
+        is_open = any(_is_guessed(x) or not (_has_shape(x) or x.kind in STORED) for x in outside)
+
+        def try_body(assumed: Mapping[GraphVariable, Type]) -> dict[GraphVariable, Type]:
+            for delay, each in assumed.items():
+                delay.shape, delay.dtype, delay.dynamic_axes = each
+            for variable in order:
+                self._update(variable)
+            for delay in delays:
+                delay.shape = assumed[delay][0] if delay.shape is None else delay.shape
+            return {delay: _type(delay) for delay in delays}
+
+        def from_initial_states(assumed: Mapping[GraphVariable, Type]) -> dict[GraphVariable, Type]:
+            unsized = [x for x in delays if assumed[x][0] is None and not is_open]
+            return {x: (_origin(self._sources(x)[1]).shape, *assumed[x][1:]) for x in unsized}
+
+        solve_shapes(delays, dict.fromkeys(delays, _UNKNOWN), try_body, from_initial_states)
+        if is_open:
             return
-        if unsized := [x for x in delays if x.shape is None]:
-            for delay in unsized:
-                delay.shape = _origin(self._sources(delay)[1]).shape
-            self._widen(order, delays)
         try:
             _findings.update((x, _Finding(_edits)) for x in delays)
             for variable in order:
@@ -169,16 +180,6 @@ class _Inference:
         valid_until = min(map(_valid_until, outside), default=math.inf)
         for variable in members:
             _findings[variable].valid_until = valid_until
-
-    def _widen(self, order: list[GraphVariable], delays: list[GraphVariable]) -> None:
-        for _ in range(_SPARE_ROUNDS + 2 * len(delays)):
-            before = list(map(_type, delays))
-            for variable in order:
-                self._update(variable)
-            for delay, (shape, _, _) in zip(delays, before, strict=True):
-                delay.shape = shape if delay.shape is None else delay.shape
-            if before == list(map(_type, delays)):
-                return
 
     def _apply(self, function: GraphFunction) -> None:
         # Where an automatic crop lies depends on the graph above it, but its size does not.

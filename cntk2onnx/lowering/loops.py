@@ -1,4 +1,4 @@
-"""Cycles of steps to core loops. Files store no shapes for them, so these are found by iteration."""
+"""Cycles of steps to core loops."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from cntk2onnx import core
 from cntk2onnx.core import DType, Shape
 from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.graph.model import GraphVariable
+from cntk2onnx.graph.recurrences import DELAYS, solve_shapes
 from cntk2onnx.lowering.ops.delay import CarriedDelay, Delay
 from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.ops.operand import Operand, align
@@ -18,10 +19,6 @@ from cntk2onnx.lowering.steps import Step, components
 
 if TYPE_CHECKING:
     from cntk2onnx.lowering.walk import Walk
-
-_DELAYS = ("PastValue", "FutureValue")
-_SHAPE_ROUNDS = 8
-_MAX_SHAPE_ROUNDS = 64
 
 
 def translate_cycle(walk: Walk, steps: list[Step]) -> None:
@@ -49,13 +46,11 @@ def _lender(walk: Walk, variable: GraphVariable, members: set[Step]) -> GraphVar
             if candidate is variable or isinstance(walk.values[candidate].layout, SequenceLayout):
                 return candidate
             continue
-        sources = (
-            step.inputs[1:]
-            if step.op == "ReconcileDynamicAxis"
-            else step.inputs[:1]
-            if step.op in _DELAYS
-            else step.inputs
-        )
+        sources = step.inputs
+        if step.op == "ReconcileDynamicAxis":
+            sources = sources[1:]
+        elif step.op in DELAYS:
+            sources = sources[:1]
         pending += [x for x in sources if x not in seen]
         seen.update(sources)
     return None
@@ -64,7 +59,7 @@ def _lender(walk: Walk, variable: GraphVariable, members: set[Step]) -> GraphVar
 class _Recurrence:
     def __init__(self, walk: Walk, steps: list[Step]) -> None:
         self.walk, members = walk, set(steps)
-        self.delays = [step for step in steps if step.op in _DELAYS and len(step.inputs) == 2]
+        self.delays = [step for step in steps if step.op in DELAYS and len(step.inputs) == 2]
         inside = members.difference(self.delays)
         # The cycle was found against the flow of its values. Along it, shapes settle in few rounds.
         others, needs = [step for step in reversed(steps) if step in inside], _within(walk, inside)
@@ -90,7 +85,11 @@ class _Recurrence:
     def _dtypes(self, steps: list[Step]) -> dict[Step, DType]:
         """The type of each step's result. A Cast within the cycle decides it for the steps that follow."""
         walk, needs = self.walk, _within(self.walk, set(steps))
-        dtypes = {step: walk.call(step).get("newDataType") or self.frames.dtype for step in steps if step.op == "Cast"}
+        dtypes = {}
+        for step in steps:
+            if step.op == "Cast":
+                with walk.blame(step):
+                    dtypes[step] = walk.call(step)["newDataType"]
         readers: dict[Step, list[Step]] = {step: [] for step in steps}
         for step in steps:
             for source in needs(step):
@@ -152,21 +151,19 @@ class _Recurrence:
         return CarriedDelay.open(delay, self._initial(step))
 
     def _shapes(self) -> dict[Step, Shape]:
-        """Starts from what the body gives without its state, and widens until nothing changes."""
-        shapes: dict[Step, Shape] = {}
-        for _ in range(min(_SHAPE_ROUNDS + len(self.delays), _MAX_SHAPE_ROUNDS)):
-            values = self._probe(shapes)
-            found = dict(shapes)
+        def try_body(shapes: Mapping[Step, Shape]) -> dict[Step, Shape]:
+            values, found = self._probe(shapes), {}
             for step in self.delays:
                 if step.inputs[0] in values:
                     with suppress(Error):
                         found[step] = self._state_shape(step, values)
-            if len(found) == len(shapes) and all(_same(found[step], shapes[step]) for step in shapes):
-                if len(shapes) == len(self.delays):
-                    break
-                found = {step: self._initial(step).shape for step in self.delays} | found
-            shapes = found
-        return {step: self._initial(step).shape for step in self.delays} | shapes
+            return found
+
+        def from_initial_states(shapes: Mapping[Step, Shape]) -> dict[Step, Shape]:
+            return {step: self._initial(step).shape for step in self.delays if step not in shapes}
+
+        # A state that keeps growing is reported when the loop is closed, where both of its shapes are at hand.
+        return solve_shapes(self.delays, {}, try_body, from_initial_states, _same)[0]
 
     def _state_shape(self, delay: Step, values: Mapping[GraphVariable, Operand]) -> Shape:
         return core.broadcast_shapes(values[delay.inputs[0]].shape, self._initial(delay).shape)
@@ -198,8 +195,9 @@ class _Recurrence:
     def _attempt(self, step: Step, values: Mapping[GraphVariable, Operand]) -> dict[GraphVariable, Operand]:
         """The step's outputs, or else a guess at the shape of the first, or nothing."""
         walk = self.walk
-        with suppress(Error):
-            return walk.apply(step, values)
+        if all(x in values for x in step.inputs):
+            with suppress(Error):
+                return walk.apply(step, values)
         with suppress(Error), walk.blame(step):
             if (guess := walk.op(step).suggest(walk.call(step), [values.get(x) for x in step.inputs])) is not None:
                 return {step.function.outputs[0]: guess}

@@ -17,6 +17,7 @@ from cntk2onnx import core
 from cntk2onnx.core import Node
 from cntk2onnx.graph.axis import AxisKind
 from cntk2onnx.graph.model import GraphVariable
+from cntk2onnx.graph.recurrences import DELAYS
 from cntk2onnx.lowering.ops.operand import Operand
 from cntk2onnx.lowering.steps import Step, components
 
@@ -46,7 +47,7 @@ def padding_shows(walk: Walk, outputs: Iterable[GraphVariable]) -> bool:
     if not any(step.op == "UnpackSequence" for step in walk.steps.values()):
         return False
     padded: dict[GraphVariable, _Padded] = {}
-    delays = [step for step in walk.steps.values() if step.op in ("PastValue", "FutureValue")]
+    delays = [step for step in walk.steps.values() if step.op in DELAYS]
     cut = set(delays)
     try:
         for (step,) in components(walk.steps.values(), lambda step: [] if step in cut else walk.needs(step)):

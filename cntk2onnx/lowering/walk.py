@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from cntk2onnx import core
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
+from cntk2onnx.graph.attributes import check_attributes
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import GraphVariable, Kind
 from cntk2onnx.lowering import loops
@@ -58,6 +59,9 @@ class Walk:
         return op
 
     def call(self, step: Step) -> Call:
+        """What the op is told, once the step is known to have inputs and attributes of the kinds that it takes."""
+        self.op(step).check_count(len(step.inputs))
+        check_attributes(step.op, step.attributes)
         attributes = self._crops.attributes(step) if step.op == "Crop" else step.attributes
         function, ids = step.function, [x.uid for x in step.inputs]
         return Call(
@@ -94,12 +98,11 @@ class Walk:
 
     def apply(self, step: Step, values: Mapping[GraphVariable, Operand]) -> dict[GraphVariable, Operand]:
         with self.blame(step), core.originating(self.origins.label(step.function)):
-            op = self.op(step)
-            op.check_count(len(step.inputs))
+            call = self.call(step)
             operands = same_type(step.inputs, [values[x] for x in step.inputs])
             if operands and operands[0].dtype.kind != "f" and step.op != "Cast":
                 raise UnsupportedError(f"it computes on {operands[0].dtype}, a type that CNTK only stores")
-            result = op.translate(self.call(step), *operands)
+            result = self.op(step).translate(call, *operands)
             results = result if isinstance(result, tuple) else (result,)
             if len(results) != len(step.function.outputs):
                 raise GraphError(f"the number of its outputs must be {len(results)}, not {len(step.function.outputs)}")
@@ -107,6 +110,7 @@ class Walk:
 
     @contextmanager
     def blame(self, step: Step) -> Iterator[None]:
+        """Names the node in an error. Only an `Error` is the model's fault; any other is a bug, and keeps its type."""
         try:
             yield
         except Error as error:
@@ -114,10 +118,9 @@ class Walk:
             raise
         except OverflowError as error:
             raise GraphError(f"{self.index.describe(step.function)}: a size or an offset is beyond 64 bits") from error
-        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-            # Attributes and input counts come from the file, so they can be anything.
-            cause = f"its inputs or attributes are not what this op takes ({error})"
-            raise GraphError(f"{self.index.describe(step.function)}: {cause}") from error
+        except Exception as error:
+            error.add_note(f"It happened while translating {self.index.describe(step.function)}.")
+            raise
 
 
 def same_type(variables: Sequence[GraphVariable], operands: Sequence[Operand]) -> list[Operand]:

@@ -80,7 +80,7 @@ def test_any_chunks_give_the_result_of_the_whole(name, layout, cuts):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "name", ["lstm-forward", "gru-forward", "lstm-with-both-states-in-and-out", "two-delays-in-one-loop", "cudnn-gru"]
+    "name", ["lstm-forward", "gru-forward", "lstm-with-both-states-in-and-out", "two-delays-in-one-loop", "cudnn-tanh"]
 )
 def test_recorded_recurrences_give_cntks_values_frame_by_frame(name, layout):
     case = Case.read(CASES / "recurrence" / name)

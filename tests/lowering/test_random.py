@@ -122,7 +122,7 @@ def test_a_graph_built_again_resumes_the_same_draws():
         ("normal", [0, -1], GraphError, "not negative"),
         ("gumbel", [0, np.nan], GraphError, "not negative"),
         ("bernoulli", [1.5], GraphError, "between 0 and 1"),
-        ("normal", [0], GraphError, "attributes"),
+        ("normal", [0], GraphError, "its parameters are"),
         ("poisson", [1], UnsupportedError, "poisson"),
     ],
 )

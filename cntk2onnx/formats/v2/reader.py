@@ -11,6 +11,7 @@ from cntk2onnx.errors import FormatError
 from cntk2onnx.formats.v2 import schema as schema
 from cntk2onnx.formats.v2.blocks import check_nesting
 from cntk2onnx.formats.v2.dictionary_schema import DTYPES, Single, Size
+from cntk2onnx.graph.attributes import is_list
 from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.graph.model import Block, GraphFunction, GraphVariable, Kind
 
@@ -174,7 +175,7 @@ def _attribute(stored: _Record, op: str, key: str) -> Any:
     expected = schema.ATTRIBUTE_TYPES.get(key)
     if expected is None:
         return _plain(stored.entries[key])
-    if schema.is_list(op, key):
+    if is_list(op, key):
         items = _plain(stored.get_list(key, expected))
         return items[::-1] if schema.is_reversed(op, key) else items
     value = _plain(stored.get(key, expected))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cntk2onnx.formats.v2.dictionary_schema import Single, Size
+from cntk2onnx.graph.attributes import KINDS, AttributeKind
 from cntk2onnx.graph.axis import GraphAxis
 from cntk2onnx.graph.model import Kind
 
@@ -38,53 +39,21 @@ MAX_BLOCK_OUTPUTS = 1000
 BLOCK_PLACEHOLDERS_KEY = "block_function_composite_arguments_map_keys"
 BLOCK_INPUTS_KEY = "block_function_composite_arguments_map_values"
 
-_ATTRIBUTES_BY_TYPE: dict[type, tuple[str, ...]] = {
-    bool: (
-        "OutputSparse", "SquashInputs", "allowDuplicates", "autoPadding", "bidirectional", "ceilOutDim",
-        "disableRegularization", "includePad", "oneHotOutputSparse", "reductionKeepDimensions",
-        "sequenceUnpackSuppressMaskOutput", "sequential", "sharing", "spatial", "transpose", "useCuDNNEngine",
-    ),
-    int: (
-        "DelayConstraint", "beginIndex", "beginIndexVec", "endIndex", "endIndexVec", "inferInputRankToMap",
-        "newDataType", "newSequenceAxisLengthAdditiveFactor", "sliceStrides", "sliceStridesVec",
-    ),
-    Size: (
-        "BlankTokenId", "TokensToIgnore", "blockSize", "depthRadius", "groups", "hiddenSize",
-        "maxTempMemSizeInSamples", "newSequenceAxisLengthScalingFactor", "numClass", "numItems", "numLayers",
-        "numSamples", "offset", "outputRank", "paddingFoot", "paddingHead", "paddingMode", "poolingType", "rngOffset",
-        "rngSeed",
-    ),
-    Single: (
-        "DeletionPenalty", "FrameDropThresh", "HSmoothingWeight", "InsertionPenalty", "SeqGammarAMF",
-        "SeqGammarBMMIFactor", "SeqGammarLMF", "SeqGammarWordPen", "SubstitutionPenalty",
-    ),
-    float: (
-        "blendTimeConstant", "dropoutRate", "epsilon", "fillValue", "normalizationTimeConstant",
-        "paddingConstantValue", "randomDistributionArgs", "sequenceUnpackPaddingValue", "spatialScale",
-    ),
-    str: (
-        "customOp", "randomDistributionType", "recurrentOp", "reductionOpName", "sequenceAxis",
-    ),
-    tuple: (
-        "dilation", "kernelShape", "lowerPad", "newShape", "outputShape", "poolingWindowShape", "roiOutputShape",
-        "strides", "unpoolingWindowShape", "upperPad",
-    ),
-    GraphAxis: (
-        "axis", "axis1", "axis2", "axisVec", "beginAxis", "endAxis", "newDynamicAxes", "onehotAxis",
-    ),
-}  # fmt: skip
-ATTRIBUTE_TYPES = {name: stored for stored, names in _ATTRIBUTES_BY_TYPE.items() for name in names}
+_STORED_TYPES: dict[AttributeKind, type] = {
+    AttributeKind.FLAG: bool,
+    AttributeKind.INTEGER: int,
+    AttributeKind.COUNT: Size,
+    AttributeKind.SINGLE: Single,
+    AttributeKind.DOUBLE: float,
+    AttributeKind.TEXT: str,
+    AttributeKind.SHAPE: tuple,
+    AttributeKind.AXIS: GraphAxis,
+    AttributeKind.DATA_TYPE: int,
+}
+ATTRIBUTE_TYPES = {name: _STORED_TYPES[kind] for name, kind in KINDS.items()}
 """The stored type of each attribute or, where it is a list, of its items."""
 
-_LIST_ATTRIBUTES = frozenset({
-    "TokensToIgnore", "autoPadding", "axisVec", "beginIndexVec", "endIndexVec", "newDynamicAxes", "paddingFoot",
-    "paddingHead", "randomDistributionArgs", "sharing", "sliceStridesVec",
-})  # fmt: skip
 _REVERSED_ATTRIBUTES = frozenset({"autoPadding", "paddingFoot", "paddingHead", "sharing"})
-
-
-def is_list(op: str, attribute: str) -> bool:
-    return attribute in _LIST_ATTRIBUTES or (op, attribute) == ("Crop", "offset")
 
 
 def is_reversed(op: str, attribute: str) -> bool:

@@ -12,6 +12,7 @@ from cntk2onnx.errors import GraphError, UnsupportedError
 from cntk2onnx.formats.v2 import schema as schema
 from cntk2onnx.formats.v2.dictionary_schema import Size
 from cntk2onnx.formats.v2.dictionary_writer import data_type_number, write_dictionary
+from cntk2onnx.graph.attributes import is_list
 from cntk2onnx.graph.axis import AxisKind, GraphAxis
 from cntk2onnx.graph.edit import same_level
 from cntk2onnx.graph.model import Block, GraphFunction, GraphVariable, Kind
@@ -188,7 +189,7 @@ def _attribute(op: str, key: str, value: Any) -> Any:
         return data_type_number(value)
     if stored_type is None:
         return value
-    if not schema.is_list(op, key):
+    if not is_list(op, key):
         return value if stored_type is GraphAxis else stored_type(value)
     items = [item if stored_type is GraphAxis else stored_type(item) for item in value]
     return items[::-1] if schema.is_reversed(op, key) else items

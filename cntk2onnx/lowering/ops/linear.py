@@ -22,8 +22,8 @@ def _summed_axes(weight: Shape, x: Shape, output_rank: int) -> int:
         if len(summed) <= len(x) and all(map(core.may_equal, summed, x[len(x) - len(summed) :])):
             return len(summed)
         # TimesNode lets an old model's matrix stand for several axes, flattened.
-        for count in range(len(x) + 1) if len(summed) == 1 else ():
-            if core.size(x[len(x) - count :]) == summed[0]:
+        for count in range(len(x) + 1):
+            if summed == (core.size(x[len(x) - count :]),):
                 return count
     raise GraphError(f"cannot multiply {core.describe(x)} by {core.describe(weight)} with output rank {output_rank}")
 

@@ -45,7 +45,7 @@ def random_distribution(call: Call, like: Operand | None = None) -> Operand:
     if name not in _REQUIREMENTS:
         raise UnsupportedError(f"the distribution {name!r} is not one of {', '.join(_REQUIREMENTS)}")
     holds, requirement = _REQUIREMENTS[name]
-    if not holds(*parameters):
+    if len(parameters) != holds.__code__.co_argcount or not holds(*parameters):
         raise GraphError(f"a {name} distribution needs {requirement}, but its parameters are {parameters}")
     if like is None:
         layout, shape, dtype = None, (1, *call["newShape"]), np.dtype(call["newDataType"])

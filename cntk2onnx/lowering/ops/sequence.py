@@ -72,6 +72,8 @@ def packed_index(call: Call, source: Operand, positions: Operand) -> Operand:
 @cntk_op("GatherPacked", along_sequence=True)
 def gather_packed(call: Call, source: Operand, rows: Operand) -> Operand:
     """The source's frames at the given rows."""
+    if source.layout is None and source.rank == 0:
+        raise GraphError("the source is a scalar")
     table = source.only_row() if source.layout is None else source.all_rows()
     return Operand.of(core.take(table, _indices(rows)), rows.layout)
 

@@ -6,35 +6,33 @@ import functools
 import graphlib
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from cntk2onnx.errors import FormatError, GraphError
 from cntk2onnx.formats.legacy.mapping.builder import RULES, Builder, Shape, Tensor, broadcast
 from cntk2onnx.formats.legacy.payloads import NodeRecord
 from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind, Tag
+from cntk2onnx.graph.recurrences import DELAYS, solve_shapes
 
-MAX_ROUNDS = 32
-"""How often the shapes of delays may be corrected. Real loops settle within three rounds."""
-
-_DELAYS = ("PastValue", "FutureValue")
 _ROOT_TAGS = {Tag.CRITERION, Tag.EVALUATION, Tag.OUTPUT}
 _signature = functools.cache(inspect.signature)
 
 
 def build_graph(nodes: dict[str, NodeRecord]) -> GraphFunction:
     order = _order(nodes)
-    delays = [node for node in order if node.type in _DELAYS]
-    # Old files store only the size of a delay, so its shape is corrected until it agrees with its operand.
-    delay_shapes: dict[str, Shape] = {node.name: node.settings["shape"] for node in delays}
-    for _ in range(MAX_ROUNDS):
+    delays = [node for node in order if node.type in DELAYS]
+    tensors: dict[str, Tensor] = {}
+    builders: list[Builder] = []
+
+    def try_body(delay_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        nonlocal tensors, builders
         tensors, builders = _build_nodes(order, delay_shapes)
-        found = {node.name: _delay_shape(node, tensors) for node in delays}
-        unsettled = [name for name in found if found[name] != delay_shapes[name]]
-        if not unsettled:
-            break
-        delay_shapes = found
-    else:
-        raise FormatError(f"damaged legacy model: the shape of node {unsettled[0]!r} changes with every step")
+        return {node.name: _delay_shape(node, tensors) for node in delays}
+
+    # Old files store only the size of a delay, so that is no more than a start.
+    stored = {node.name: node.settings["shape"] for node in delays}
+    if changing := solve_shapes(stored, stored, try_body)[1]:
+        raise FormatError(f"damaged legacy model: the shape of node {changing[0]!r} changes with every step")
     for node in delays:
         delay = tensors[node.name].variable.owner
         assert delay
@@ -45,20 +43,20 @@ def build_graph(nodes: dict[str, NodeRecord]) -> GraphFunction:
 
 def _order(nodes: dict[str, NodeRecord]) -> list[NodeRecord]:
     """Every node after its inputs, except that a delay does not wait for its operand."""
-    needs = {name: node.inputs[node.type in _DELAYS :] for name, node in nodes.items()}
+    needs = {name: node.inputs[node.type in DELAYS :] for name, node in nodes.items()}
     try:
         return [nodes[name] for name in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError as error:
         raise FormatError(f"damaged legacy model: node {error.args[1][0]!r} is in a loop with no delay") from None
 
 
-def _build_nodes(order: list[NodeRecord], delay_shapes: dict[str, Shape]) -> tuple[dict[str, Tensor], list[Builder]]:
+def _build_nodes(order: list[NodeRecord], delay_shapes: Mapping[str, Shape]) -> tuple[dict[str, Tensor], list[Builder]]:
     names = {node.name for node in order}
     tensors: dict[str, Tensor] = {}
     builders = [Builder(node, names) for node in order]
     for node, builder in zip(order, builders, strict=True):
         builder.require(node.type not in RULES or _takes(node), f"has {len(node.inputs)} inputs")
-        if node.type in _DELAYS:
+        if node.type in DELAYS:
             operand = Tensor(GraphVariable(Kind.PLACEHOLDER, node.inputs[0]), delay_shapes[node.name], dynamic=True)
             inputs = [operand, *(tensors[name] for name in node.inputs[1:])]
         else:
