@@ -57,7 +57,7 @@ def test_the_file_is_the_one_that_convert_writes(tmp_path, flags):
 
 
 def test_a_fixed_batch_size_cuts_the_recorded_batches(tmp_path):
-    assert export_and_run(DENSE, tmp_path / "test", "--batch-size 2") == [2] * 4  # Two batches of three.
+    assert export_and_run(DENSE, tmp_path / "test", "--batch-size 2") == [2] * 4  # Each of the 8 frames is a row.
 
 
 def test_export_leaves_an_existing_folder_alone(tmp_path):
