@@ -134,8 +134,8 @@ class NDArrayView:
 class Value:
     """The data of one variable for a minibatch. Sequences stay end to end and sparse data stays sparse.
 
-    `starts` is None if every sequence begins here. Otherwise it has a flag for each sequence, false where that
-    continues the sequence in the same place of the previous minibatch.
+    `starts` is None if no start flags were given. Otherwise it has one for each sequence, false where that continues
+    the sequence in the same place of the previous minibatch.
     """
 
     ONE_HOT_SKIP = 2**64 - 1
@@ -143,6 +143,9 @@ class Value:
 
     is_valid = True
     """CNTK reuses a result's memory in the next pass, which makes it invalid. Ours stay valid."""
+
+    continues: Array | None = None
+    """For truncated sequences, which do not keep their places: the place of each in the previous minibatch."""
 
     _content: NDArrayView | PackedValue
     _sample_shape: Shape  # Of a PackedValue's samples, since sparse ones are flat there.
@@ -170,7 +173,7 @@ class Value:
         if starts is not None and len(starts):
             if len(starts) != len(self):
                 raise Error(f"there are {len(starts)} start flags for {len(self)} sequences")
-            self.starts = None if all(starts) else np.array(starts, bool)
+            self.starts = np.array(starts, bool)
 
     @staticmethod
     def create(
@@ -240,7 +243,7 @@ class Value:
         if isinstance(self._content, NDArrayView):
             return self._content
         frames = self._content.frames_of(0, len(self))
-        if self._content.masked_count:
+        if self.masked_count():
             real = self.mask.ravel() > 0
             if isinstance(frames, SparseRows):
                 frames = SparseRows(_scattered(frames.counts, real), frames.indices, frames.data, frames.shape[1])
@@ -288,14 +291,22 @@ class Value:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return self.data.__array__(dtype, copy)
 
+    def masked_count(self) -> int:
+        """How many frames of `data` are padding."""
+        return self._content.masked_count if isinstance(self._content, PackedValue) else 0
+
+    def erase(self) -> None:
+        """In CNTK this lets a reader reuse the memory. Here that happens when the value is no longer referred to."""
+
     def deep_clone(self, read_only: bool = False) -> Value:
         clone = object.__new__(Value)
         clone._hold(self._content.deep_clone(read_only=read_only), self.starts, self._sample_shape)
+        clone.continues = self.continues
         return clone
 
     def asarray(self) -> Any:
         """A copy of `data` as an array or, if it is a sparse matrix, as a CSR matrix."""
-        if isinstance(self._content, PackedValue) and self._content.masked_count:
+        if self.masked_count():
             warnings.warn("the sequences differ in length and asarray() pads them; see as_sequences()", stacklevel=2)
         return self.data.asarray()
 
@@ -307,7 +318,7 @@ class Value:
                 whole = variable is not None and len(variable.dynamic_axes) > 1
                 batch = PackedValue(batch, [len(batch)] if whole else np.ones(len(batch), np.int64))
             return [_csr(_reshaped(batch.frames_of(i, i + 1), (-1, self.shape[-1]))) for i in range(len(batch))]
-        if isinstance(self._content, PackedValue) and self._content.masked_count:
+        if self.masked_count():
             return [np.array(sequence).reshape(-1, *self._sample_shape) for sequence in self._content]
         array = self.data.to_ndarray()
         if variable is not None and len(variable.dynamic_axes) < 2:
