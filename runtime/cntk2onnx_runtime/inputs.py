@@ -219,6 +219,19 @@ class Input:
 
     def _split_list(self, items: Any) -> tuple[Any, Any, Array | None]:
         """Each item is a sequence or, if it has only the axes of a sample, one sample."""
+        try:
+            return self._split_similar_items(items)
+        except (ValueError, TypeError):
+            # CNTK lets samples stand among sequences. That is rare, so it is looked for only now.
+            if not self._takes_sequences or any(map(is_sparse, items)):
+                raise
+            arrays = [np.asanyarray(item) for item in items]
+            if {array.ndim for array in arrays} != {self._rank, self._rank + 1}:
+                raise
+        refuse_masked(items)
+        return self._split_similar_items([array if array.ndim > self._rank else array[None] for array in arrays])
+
+    def _split_similar_items(self, items: Any) -> tuple[Any, Any, Array | None]:
         if not len(items):
             raise ValueError("the batch is empty")
         if is_sparse(items[0]):

@@ -51,6 +51,7 @@ def test_every_form_of_sequences(layout, encoding):
     forms = [
         ONE_HOT,
         tuple(ONE_HOT),
+        [ONE_HOT[0], ONE_HOT[1][0]],
         [each.tolist() for each in ONE_HOT],
         [each.astype(int) for each in ONE_HOT],
         np.array(ONE_HOT, object),
@@ -100,6 +101,7 @@ def test_static_inputs(encoding):
 def test_an_array_lacks_the_outer_dynamic_axes_as_in_cntk():
     assert_doubled(doubler("packed").run({"x": EYE})["y"], [EYE])
     assert_doubled(doubler("packed").run({"x": list(EYE)})["y"], EYE[:, None])
+    assert_doubled(doubler("packed").run({"x": [EYE[0], EYE]})["y"], [EYE[:1], EYE])
     assert_doubled(doubler("frames").run({"x": np.stack([EYE, -EYE])})["y"], [EYE, -EYE])
     assert_array_equal(doubler("batch").run({"x": EYE[1]})["y"], 2 * EYE[1:2], strict=True)
 
