@@ -21,6 +21,7 @@ from cntk2onnx.graph.edit import combine
 from cntk2onnx.graph.handle import Handle, node_of, variable_behind, variables_behind
 from cntk2onnx.graph.model import GraphFunction
 from cntk2onnx.lowering.selection import ALL_PARAMETERS
+from cntk2onnx_runtime.files import writable_target
 
 T = TypeVar("T")
 Model = ModelSource | GraphFunction | Handle
@@ -123,6 +124,7 @@ def convert(
     )
     check_quantization(quantize, calibrate, streams)
     if path is not None:
+        writable_target(path)
         refuse_to_overwrite(model, path, calibrate)
     result = export(root_of(model), options).model
     if quantize:

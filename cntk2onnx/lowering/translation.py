@@ -194,13 +194,13 @@ class Translation:
             advance = core.constant([0, 1], core.INT64)  # Each offset names a stream of its own.
             boundary.sinks.append(Sink("rng", "rng", "rng", None, context.rng + advance))
 
-    def gradients(self, of: Sink, seed: Node) -> list[Sink]:
+    def gradients(self, of: Sink, seed: Node, *, allow_cut_off: bool = False) -> list[Sink]:
         """The gradient of an output, weighted by `seed`, for each differentiated variable."""
         output = of.value
         leaves = [self._leaf(self.index.resolve(x)) for x in self.differentiated]
         sources = [node for node, _ in leaves]
         found = gradients(output, seed, sources)
-        if not any(found):
+        if not any(found) and not allow_cut_off:
             cut = [node for node in topological([output]) if isinstance(node.primitive, Hardmax)]
             if set(sources) & set(topological(cut)):
                 raise GraphError("Hardmax has no gradient, and it cuts off every variable whose gradient was asked for")

@@ -10,6 +10,13 @@ from recipes.kit import among, case, cycling, joined, uniform
 TWO_IMAGES = ((1, 1),)
 
 
+@case(batches=TWO_IMAGES)
+def convolution_stride_of_the_caffe_importer(kit):
+    image, kernels = kit.batch((3, 5, 4)), kit.parameter(2, 3, 3, 3)
+    settings = [((-1, 2, 1), [False] * 3), ((-1, 1, 2), [False, True, True]), ((3, -1, 1), [False, True, True])]
+    return joined(*(C.convolution(kernels, image, strides, auto_padding=padded) for strides, padded in settings))
+
+
 @case(
     {
         "1d": {"image": (2, 7), "kernel": (3,)},

@@ -1,6 +1,7 @@
 """Whatever the file holds, converting gives a valid model or one of our errors, in memory that the file justifies."""
 
 import contextlib
+import functools
 import gc
 import random
 import tracemalloc
@@ -16,8 +17,10 @@ from cntk2onnx.errors import Error
 from cntk2onnx.export.summary import summarize
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.graph.axis import GraphAxis
+from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import Kind
-from tests.damage import damage_graph, damaged_bytes, structure_of
+from cntk2onnx.lowering.ops.registry import Op, all_ops
+from tests.damage import damage_graph, damaged_bytes, random_use, structure_of
 from tests.plain_graphs import SEQUENCE, block, fed, node, stored, times
 from tests.recorded import CASES
 
@@ -51,6 +54,30 @@ def test_damaged_graphs(path, seed, options):
         summarize(root, {})
 
 
+@functools.cache
+def examples():
+    """Real functions, by their op."""
+    found = {}
+    for function in (f for path in MODELS for f in GraphIndex(read_model(path)).enclosing):
+        if function.op not in ("Block", "Combine", "UserFunction"):
+            found.setdefault(function.op, []).append(function)
+    return list(found.values())
+
+
+@seeded
+@given(seed=st.integers(0), options=st.sampled_from(OPTIONS))
+def test_any_op_on_any_operands(seed, options):
+    draw = random.Random(seed)
+    converts_or_is_refused(random_use(draw.choice(draw.choice(examples())), draw), **options)
+
+
+def test_a_bug_in_an_op_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setitem(all_ops(), "Exp", Op(lambda call, x: x.no_such_field))
+    with pytest.raises(AttributeError) as caught:
+        convert(node("Exp", fed("x", (3,)), name="here").owner)
+    assert "Exp 'here'" in caught.value.__notes__[0]
+
+
 def recurrence(x, step, offset=1):
     previous = node("PastValue", x, stored(0), offset=offset)
     previous.owner.inputs[0] = step(previous)
@@ -79,6 +106,11 @@ REFUSED = {
     r"input 'bad' is int16": node("Sin", fed("bad", (3,), dtype=np.int16)),
     r"input 'bad' has the shape \(0,\)": node("Sin", fed("bad", (0,))),
     r"Where 'bad'.*no values": node("Where", node("Plus", fed("x", (1,), SEQUENCE), stored([])), name="bad"),
+    r"TopK 'bad'.*'numItems' must be a whole number.*'2'": node("TopK", X, name="bad", numItems="2"),
+    r"Reshape 'bad'.*'newShape' must be a shape": node("Reshape", X, name="bad", newShape=3),
+    r"Pad 'bad'.*same number of items": node("Pad", X, name="bad", paddingMode=0, paddingHead=[1], paddingFoot=[]),
+    r"Crop 'bad'.*2 items": node("Crop", X, X, name="bad", offset=[1]),
+    r"Error 'bad'.*constant count": node("ClassificationError", X, X, stored(np.nan), name="bad"),
     r"Cast 'bad'.*int8": node("Cast", X, name="bad", newDataType=np.dtype(np.int8)),
     r"OneHot 'bad'.*64 bits": node("OneHot", X, name="bad", numClass=2**64 - 1, onehotAxis=GraphAxis.static(-1)),
     r"OneHot 'bad'.*impossible shape": node("OneHot", X, name="bad", numClass=2**50, onehotAxis=GraphAxis.static(-1)),

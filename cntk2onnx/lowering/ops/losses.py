@@ -58,6 +58,8 @@ def logistic(call: Call, probabilities: Operand, labels: Operand, weights: Opera
 def classification_error(call: Call, scores: Operand, labels: Operand, top: Operand | None = None) -> Operand:
     """Counts the samples whose label is not among the highest scores."""
     z, y = matrices(call, scores, labels)
-    count = 1 if top is None else int(top.number())
+    count = 1 if top is None else top.count()
+    if count == 0:
+        raise GraphError("it must look at one of the highest scores at least")
     best = core.argmax(z, -1) if count == 1 else core.top_indices(z, core.minimum(count, z.shape[-1]))
     return summed(1 - core.reduce_sum(core.cast(core.equal(best, core.argmax(y, -1)), z.dtype), -1))

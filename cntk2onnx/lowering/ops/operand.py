@@ -83,11 +83,12 @@ class Operand:
             raise GraphError("an operand that must be the same for all samples has dynamic axes")
         return core.squeeze(self.value, 0)
 
-    def number(self) -> float:
+    def count(self) -> int:
+        """For an operand that stands for a setting of its op."""
         array = self.value.array
-        if array is None or array.size != 1:
-            raise GraphError("an operand that must be a constant number is not one")
-        return float(array.item())
+        if array is None or array.size != 1 or not 0 <= array.item() < 2**31:
+            raise GraphError("an operand that must be a constant count is not one")
+        return int(array.item())
 
     def with_value(self, value: Node) -> Operand:
         return replace(self, value=value)

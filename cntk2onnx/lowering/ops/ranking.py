@@ -94,9 +94,7 @@ def _lambdas(queries: _Queries, worth: Node) -> Node:
 @cntk_op("CosDistanceWithNegativeSamples", along_sequence=True)
 def cosine_with_negative_samples(call: Call, a: Operand, b: Operand, shift: Operand, negatives: Operand) -> Operand:
     """The cosine of each row of `a` with the same row of `b`, and with some that follow it in the batch."""
-    first, count = int(shift.number()), int(negatives.number())
-    if first < 0 or count < 0:
-        raise GraphError(f"the shift ({first}) and the number of negative samples ({count}) cannot be negative")
+    first, count = shift.count(), negatives.count()
     layout = align(a, b)[0].layout
     left, right = map(unit_length, matrices(call, a, b))
     places, size = core.arange(left.shape[0]), left.shape[0]
