@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from cntk2onnx.core.node import INT64, Node, computed_as, constant, size
+from cntk2onnx.core.node import FLOAT64, INT64, Node, computed_as, constant, size
 from cntk2onnx.core.primitives.math import greater, less, where
 from cntk2onnx.core.primitives.move import arange, move_axis, reshape, resized, unsqueeze
 from cntk2onnx.core.target import FUNCTION_OPSET
@@ -158,6 +158,30 @@ def _part_of_shape(op: Emitter, operation: Operation) -> str | None:
 def _cast_like(op: Emitter, operation: Operation) -> str | None:
     x, like = operation.inputs
     return op.cast(x, computed_as(like.dtype)) if isinstance(like, Node) else None
+
+
+@_form("ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd")
+def _reduction(op: Emitter, operation: Operation) -> str | None:
+    """OpenCV 4 mixes up three or more axes, and after dropping an axis OpenVINO adds a bias along the wrong one."""
+    x, *given = operation.inputs
+    known = op.known(given[0]) if given else None
+    if known is None or not known.size:
+        return None
+    axes = known.tolist()
+    if not operation.attributes.get("keepdims", 1):
+        return op.Squeeze(op.node(operation.op_type, operation.inputs)[0], op.vector(axes))
+    if len(axes) > 2:
+        operation.inputs = [op.node(operation.op_type, [x, op.vector(axes[2:])])[0], op.vector(axes[:2])]
+    return None
+
+
+@_form("Div")
+def _divide_doubles(op: Emitter, operation: Operation) -> str | None:
+    """OpenVINO gives zeros where a reduction of doubles is divided by a constant."""
+    x, divisor = operation.inputs[0], op.known(operation.inputs[1])
+    if divisor is None or divisor.dtype != FLOAT64 or not divisor.all():
+        return None
+    return op.Mul(x, constant(1 / divisor))
 
 
 @_form("BatchNormalization", below=14)

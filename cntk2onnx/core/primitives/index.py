@@ -8,15 +8,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from cntk2onnx.core.node import INT64, Array, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, known_size, size
+from cntk2onnx.core.node import (
+    FLOAT32,
+    INT64,
+    Array,
+    Dim,
+    Gradients,
+    Node,
+    Primitive,
+    Type,
+    as_dim,
+    as_node,
+    known_size,
+    size,
+)
 from cntk2onnx.core.primitives.checks import zero_or_failure
-from cntk2onnx.core.primitives.math import cast, equal, masked
+from cntk2onnx.core.primitives.math import cast, equal, greater, less, masked
 from cntk2onnx.core.primitives.move import (
     Reshape,
     arange,
     broadcast,
     full,
     is_full_of,
+    move_axis,
+    narrow,
     pad,
     reshape,
     resized,
@@ -75,6 +90,8 @@ class TakeAlong(Primitive):
         return (scatter_along(g, indices, x.shape[self.axis], self.axis),)
 
     def emit(self, op: Emitter, y: Node, x: Node, indices: Node) -> Emitted:
+        if op.target.any_runtime and indices.primitive == TopIndices(self.axis) and indices.inputs[0] is x:
+            return _top(op, x, indices.inputs[1], self.axis)[0]  # The order of ties does not show in the values.
         return op.GatherElements(x, indices, axis=self.axis)
 
 
@@ -265,7 +282,29 @@ class TopIndices(Primitive):
         return INT64, resized(x.shape, self.axis, count)
 
     def emit(self, op: Emitter, y: Node, x: Node, count: Node) -> Emitted:
-        return op.node("TopK", [x, op.vector([count])], outputs=2, axis=self.axis)[1]
+        if not op.target.any_runtime:
+            return _top(op, x, count, self.axis)[1]
+        return move_axis(_top_with_ordered_ties(op, move_axis(x, self.axis, -1), count), -1, self.axis)
+
+
+def _top(op: Emitter, x: Node, count: Node, axis: int = -1) -> tuple[Node, Node]:
+    values, indices = op.node("TopK", [x, op.vector([count])], outputs=2, axis=axis)
+    shape = resized(x.shape, axis % x.rank, count)
+    return op.wrap(values, x.dtype, shape), op.wrap(indices, INT64, shape)
+
+
+def _top_with_ordered_ties(op: Emitter, x: Node, count: Node) -> Node:
+    """OpenVINO puts ties in any order. So the winners are chosen, and then sorted, by keys that are never tied."""
+    length, few = as_node(x.shape[-1]), as_dim(count)
+    exact_in_float = isinstance(few, int) and max(few * few, 2 * known_size(x.shape[-1:])) <= 2**24
+    dtype = FLOAT32 if exact_in_float else INT64
+    least = narrow(_top(op, x, count)[0], -1, count - 1, 1)
+    classes = cast(greater(x, least), dtype) - cast(less(x, least), dtype)
+    winners = _top(op, classes * cast(length, dtype) - cast(arange(length), dtype), count)[1]
+    values = take_along(x, winners, -1)
+    beaten = cast(less(unsqueeze(values, -1), unsqueeze(values, -2)), dtype)
+    defeats = op.wrap(op.ReduceSum(beaten, op.vector([x.rank]), keepdims=0), dtype, winners.shape)
+    return take_along(winners, _top(op, defeats * cast(-count, dtype) - cast(arange(count), dtype), count)[1], -1)
 
 
 def top_indices(x: Node, count: Dim, axis: int = -1) -> Node:

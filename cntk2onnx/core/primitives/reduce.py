@@ -175,7 +175,7 @@ class Softmax(Primitive):
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
         if self.logarithm and op.target.any_runtime:  # Some runtimes take the logarithm of a softmax that is 0.
             shifted = x - reduce_max(x, self.axis)
-            return shifted - log(reduce_sum(exp(shifted), self.axis))
+            return shifted + -log(reduce_sum(exp(shifted), self.axis))  # OpenCV would fuse a subtraction back.
         return op.node("LogSoftmax" if self.logarithm else "Softmax", [x], axis=self.axis)[0]
 
 
