@@ -2,73 +2,58 @@
 
 from __future__ import annotations
 
-import operator
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cntk2onnx.errors import GraphError
-from cntk2onnx.execution.stages import backend_of
-from cntk2onnx.export.options import Options
-from cntk2onnx.export.pipeline import Export, add_gradients, export
-from cntk2onnx.formats.v2.schema import RANDOM_OPS
-from cntk2onnx.graph.edit import STORED, combine, label, make_uids_unique, new_function
-from cntk2onnx.graph.index import GraphIndex
-from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
-from cntk2onnx.lowering.infer import infer_types, note_edit
-from cntk2onnx.lowering.steps import Steps
-from cntk2onnx_runtime import Session
+from cntk2onnx.core.node import Array
+from cntk2onnx.errors import Error, GraphError
+from cntk2onnx.execution import settings
+from cntk2onnx.execution.buffers import Buffer
+from cntk2onnx.execution.cache import compiled_for
+from cntk2onnx.execution.request import Parts, Request
+from cntk2onnx.execution.request import prepare as prepare
+from cntk2onnx.execution.runner import Call, Runner, Tensors
+from cntk2onnx.graph.edit import label
+from cntk2onnx.graph.model import GraphFunction, GraphVariable
+
+Histories = dict[GraphFunction, Array]
+"""For each PastValue, the last frames of each sequence of the previous call."""
 
 
-@dataclass(frozen=True)
-class Request:
-    outputs: tuple[GraphVariable, ...]
-    training: bool = False
-    wrt: tuple[GraphVariable, ...] = ()
-    root: GraphVariable | None = None
-    """The output to differentiate."""
-    summed: bool = False
-    """Whether the root's gradient is all ones, rather than fed."""
-    scope: tuple[GraphVariable, ...] = field(default=(), kw_only=True)
-    """The outputs of a graph in whose blocks the wanted ones may lie."""
-
-    @property
-    def added_leaves(self) -> list[GraphVariable]:
-        """Inputs and stored values that `export` uses although they are no part of the graph."""
-        return []
-
-    def export(self, changing: set[GraphVariable]) -> Export:
-        outputs = list(self.outputs)
-        if self.root is not None:
-            outputs.append(new_function("SumAll", [self.root]).outputs[0] if self.summed else self.root)
-        root = combine([*self.scope, *outputs, *self.wrt])
-        make_uids_unique(root)
-        options = Options(outputs, gradients=self.wrt, training=self.training, keep_sequence_axis=True)
-        # The root comes last, so that the random ops are met in the order of the forward pass and draw the same.
-        derive = partial(add_gradients, of_output=len(self.outputs))
-        return export(root, options, carried=changing, derive=derive, allow_python=True)
+@dataclass(frozen=True, slots=True)
+class Minibatch:
+    values: Mapping[GraphVariable, Any]
+    origins: Array | None = None
+    """If there are start flags: for each sequence, the one of the previous call that it goes on from, or -1."""
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """Everything besides the inputs that a run depends on, so that a backward pass can repeat the forward one."""
+class ForwardPass:
+    """What a backward pass needs, whatever has happened to the graph since."""
 
-    values: Mapping[GraphVariable, NDArray[Any] | None]
-    attributes: Mapping[GraphFunction, Mapping[str, Any]]
-    """Those of the random ops."""
+    program: Program
+    runner: Runner
+    call: Call
+    kept: Tensors | None
+    """The values inside a split request. Without them, the backward pass repeats the forward one."""
+    assignments: dict[GraphVariable, Any]
 
+    def assign(self) -> None:
+        """As in CNTK, `assign` takes effect after the backward pass, if there is to be one."""
+        while self.assignments:
+            variable, value = self.assignments.popitem()
+            variable.value = value
 
-def prepare(root: GraphFunction) -> None:
-    """Gives parameters the sizes that are still to be inferred, and nodes distinct ids."""
-    if any(x.kind in STORED and x.value is None for x in GraphIndex(root).variables):
-        note_edit()
-        infer_types(root.outputs)
-    make_uids_unique(root)
+    def gradients(self, wrt: Sequence[GraphVariable], root_gradient: Any) -> list[Any]:
+        """Of a split request, for some of its own `wrt`."""
+        assert self.kept is not None
+        places = tuple(map(self.program.request.wrt.index, wrt))
+        with self.program.lock:
+            return self.runner.backward(replace(self.call, root_gradient=root_gradient), self.kept, places)
 
 
 class Program:
@@ -78,94 +63,163 @@ class Program:
     inputs in a second conversion, so a script that sets them on every step does not convert on every step.
     """
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._root = request, combine([*request.scope, *request.outputs])
-        prepare(self._root)
-        steps = Steps(GraphIndex(self._root), [*request.outputs, *request.wrt])
-        if unbound := [x for x in steps.leaves if x.kind == Kind.PLACEHOLDER]:
-            raise GraphError(f"{label(unbound[0])} is not bound; call the function on a variable, or replace it")
-        leaves = [*steps.leaves, *request.added_leaves]
-        self._inputs = [x for x in leaves if x.kind == Kind.INPUT]
-        self._stored = [x for x in leaves if x.kind in STORED]
-        self._random = [function for function in steps if function.op in RANDOM_OPS]
-        self._changing: set[GraphVariable] = set()
-        self._converted: _Conversion | None = None
-        self._lock = threading.Lock()
+    def __init__(self, parts: Parts, histories: Histories) -> None:
+        self.request, self.parts, self._histories = parts.request, parts, histories
+        self.lock = threading.Lock()
+        self._changing: set[int] = set()
+        self._runner: Runner | None = None
+        self._refused = False
+        self._settings: tuple[settings.Settings, list[dict[str, Any]]] | None = None
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot({x: x.value for x in self._stored}, {f: dict(f.attributes) for f in self._random})
+    def run(self, minibatch: Minibatch, device: str, draws_ahead: int = 0) -> list[Any]:
+        """The request's results. With `draws_ahead` the random ops draw from another part of their streams."""
+        with self.lock:
+            call = self._call(minibatch, draws_ahead)
+            runner = self._runner_for(call, device)
+            outcome = self._checked(runner, call).run(call, write=True)
+            self._remember(runner, outcome.tensors)
+            return outcome.results
 
-    def run(
-        self, arguments: Mapping[GraphVariable, Any], root_gradient: Any = None, repeat: Snapshot | None = None
-    ) -> tuple[Snapshot, list[Any]]:
-        """The state before the run, and the outputs followed by the gradients. A repeat leaves the graph alone."""
-        if missing := [x for x in self._inputs if x not in arguments]:
-            raise GraphError(f"no value was given for {' and '.join(map(label, missing))}")
-        with self._lock:
-            now = self.snapshot()
-            state = now if repeat is None else Snapshot({**now.values, **repeat.values}, repeat.attributes)
-            converted = self._converted
-            if converted is None or converted.outdated(state):
-                built_in = now if converted is None else converted.built_in
-                self._changing |= {
-                    x for x in self._stored if not state.values[x] is built_in.values[x] is now.values[x]
-                }
-                converted = self._converted = _Conversion(self._request, self._changing, now)
-            results = converted.run(arguments, root_gradient, state)
-            if repeat is None:
-                converted.write_back()
-            return state, results
+    def forward(self, minibatch: Minibatch, device: str) -> tuple[ForwardPass, list[Any]]:
+        """The values of the outputs."""
+        with self.lock:
+            call = self._call(minibatch, 0)
+            for content in call.contents:
+                if type(content) is Buffer:
+                    content.lent = True
+            runner = self._checked(self._runner_for(call, device), call)
+            outcome = runner.forward(call) if self.request.split else runner.run(call, write=True)
+            self._remember(runner, outcome.tensors)
+            before, assignments = dict(zip(self.parts.stored, call.contents, strict=True)), {}
+            for x in dict.fromkeys(self.parts.assigned):
+                assignments[x], x.content = x.value, before[x]
+            kept = outcome.tensors if self.request.split else None
+            return ForwardPass(self, runner, call, kept, assignments), outcome.results
 
+    def converts(self, device: str) -> bool:
+        """False if the request cannot be converted, such as for an op without a gradient."""
+        with self.lock:
+            if self._runner is None and not self._refused:
+                try:
+                    self._runner_for(self._call(Minibatch(dict.fromkeys(self.parts.inputs)), 0), device)
+                except Error:
+                    self._refused = True
+            return not self._refused
 
-class _Conversion:
-    def __init__(self, request: Request, changing: set[GraphVariable], built_in: Snapshot) -> None:
-        self.built_in = built_in
-        exported = request.export(changing)
-        translation = exported.translation
-        self._root_place = None if request.root is None else len(request.outputs)
-        self._session = Session.from_backend(backend_of(exported))
-
-        by_id = {x.uid: x for x in (*translation.steps.leaves, *request.wrt, *request.added_leaves)}
-        entries, context = self._session.signature.inputs, translation.context
-        self._fed = {entry.name: by_id[entry.id] for entry in entries if entry.role == "data"}
-        self._carried = {entry.name: by_id[entry.id] for entry in entries if entry.role == "state"}
-        self._assigned = {name: x for name, x in self._carried.items() if x.uid in context.assigned}
-        self._root_gradient = [entry.name for entry in entries if entry.role == "output_gradient"]
-        self._rng = [entry.name for entry in entries if entry.role == "rng"]
-        random = {function.uid: function for function in built_in.attributes}
-        self._drawing = [random[uid] for uid in context.saved_rng]
-        self._summed = request.summed
-        carried = set(self._carried.values())
-        self._folded = [x for x in built_in.values if x not in carried]
-        self._folded_values = [built_in.values[x] for x in self._folded]
-        self._offset = 0
-
-    def outdated(self, state: Snapshot) -> bool:
-        values = map(state.values.__getitem__, self._folded)
-        return any(map(operator.is_not, values, self._folded_values)) or any(
-            {**state.attributes[f], "rngOffset": 0} != {**attributes, "rngOffset": 0}
-            for f, attributes in self.built_in.attributes.items()
+    def repeat(self, earlier: ForwardPass, root_gradient: Any) -> list[Any]:
+        """The results with the data, stored values and random draws of an earlier pass. The graph is left alone."""
+        before, parts = earlier.program.parts, self.parts
+        contents = dict(zip(before.stored, earlier.call.contents, strict=True))
+        draws = dict(zip(before.random, earlier.call.draws, strict=True))
+        histories = dict(zip(before.delays, earlier.call.histories, strict=False))
+        self._require_inputs(earlier.call.arguments)
+        call = Call(
+            earlier.call.arguments,
+            [contents.get(x, x.content) for x in parts.stored],
+            [draws[function] for function in parts.random],
+            [histories.get(function) for function in parts.delays],
+            earlier.call.origins,
+            root_gradient,
         )
+        with self.lock:
+            return self._runner_for(call, earlier.runner.device).run(call, write=False).results
 
-    def run(self, arguments: Mapping[GraphVariable, Any], root_gradient: Any, state: Snapshot) -> list[Any]:
-        carried: dict[str, Any] = {name: state.values[x] for name, x in self._carried.items()}
-        for name in self._rng:
-            first = state.attributes[self._drawing[0]]
-            self._offset = first.get("rngOffset", 0)
-            carried[name] = np.array([first.get("rngSeed", 0), self._offset], np.uint64).view(np.int64)
-        if carried:
-            self._session.restore_state(carried, copy=False)  # A graph's arrays are never written into.
-        inputs = {name: arguments[x] for name, x in self._fed.items()}
-        inputs |= dict.fromkeys(self._root_gradient, 1.0 if self._summed else root_gradient)
-        return [x for place, x in enumerate(self._session.run(inputs).values()) if place != self._root_place]
+    def _require_inputs(self, values: Mapping[GraphVariable, Any]) -> None:
+        if missing := [x for x in self.parts.inputs if x not in values]:
+            raise GraphError(f"no value was given for {' and '.join(map(label, missing))}")
 
-    def write_back(self) -> None:
-        if not self._assigned and not self._rng:
-            return
-        after = self._session.save_state(copy=False)
-        for name, variable in self._assigned.items():
-            variable.value = after[name].astype(variable.dtype, copy=False)
-        for name in self._rng:
-            advance = int(after[name].view(np.uint64)[1]) - self._offset
-            for function in self._drawing:
-                function.attributes["rngOffset"] = (function.attributes.get("rngOffset", 0) + advance) % 2**64
+    def _call(self, minibatch: Minibatch, draws_ahead: int) -> Call:
+        parts = self.parts
+        self._require_inputs(minibatch.values)
+        draws = [
+            (f.attributes.get("rngSeed", 0) % 2**64, (f.attributes.get("rngOffset", 0) + draws_ahead) % 2**64)
+            for f in parts.random
+        ]
+        histories = [self._histories.get(function) for function in parts.delays] if self.request.continuing else ()
+        return Call(minibatch.values, [x.content for x in parts.stored], draws, histories, minibatch.origins)
+
+    def _runner_for(self, call: Call, device: str) -> Runner:
+        runner, parts = self._runner, self.parts
+        wanted = settings.current, parts.random_settings()
+        differences = runner.differences(call.contents) if runner else set()
+        if runner is None or differences or runner.device != device or wanted != self._settings:
+            earlier = (i for i, x in enumerate(parts.stored) if x.content is not call.contents[i])
+            self._changing.update(differences, earlier)
+            compiled = compiled_for(parts, call.contents, self._changing, device)
+            runner = self._runner = Runner(parts, compiled, device)
+            self._settings = wanted
+        return runner
+
+    def _checked(self, runner: Runner, call: Call) -> Runner:
+        """Raises unless the sequences that are to go on can do so."""
+        wiring = runner.compiled.wiring
+        if call.origins is None or (last := call.origins.max(initial=-1)) < 0:
+            return runner
+        if wiring.needs_whole_sequences:
+            raise GraphError(f"{wiring.needs_whole_sequences} needs whole sequences, but a start flag is False")
+        histories = [call.histories[place] for place in wiring.resumed.values()]
+        sizes = {0 if rows is None else len(rows) for rows in histories}
+        if len(sizes) > 1 or min(sizes, default=last + 1) <= last:
+            raise GraphError(
+                f"a start flag is False, but there is no sequence {last} of the previous call to go on from. "
+                "In training, the first part of a sequence needs its start flag too."
+            )
+        return runner
+
+    def _remember(self, runner: Runner, tensors: Tensors) -> None:
+        for name, place in runner.compiled.wiring.suspended.items():
+            self._histories[self.parts.delays[place]] = tensors[name]
+
+
+class Programs:
+    """The programs of one function or trainer. They share what its recurrences remember between calls."""
+
+    def __init__(self, root: GraphFunction | None = None) -> None:
+        """Requests may be for variables inside the blocks under `root`."""
+        self._root = root
+        self._programs: dict[Request, Program] = {}
+        self._histories: Histories = {}
+        self._unflagged: tuple[Request, Minibatch, str] | None = None
+
+    def __getitem__(self, request: Request) -> Program:
+        if (program := self._programs.get(request)) is None:
+            program = self._programs[request] = Program(Parts(request, self._root), self._histories)
+        return program
+
+    def clear(self) -> None:
+        self._programs.clear()
+
+    def select(self, request: Request, minibatch: Minibatch, device: str) -> Program:
+        """The program for the next call.
+
+        Handing out recurrent state takes time, so only calls with start flags do. CNTK also goes on from a call
+        without them. If that call changed nothing, it is made again for its state.
+        """
+        program = self[request]
+        goes_on = minibatch.origins is not None and (minibatch.origins >= 0).any()
+        if not program.parts.delays and not goes_on:
+            return program
+        unflagged, self._unflagged = self._unflagged, None
+        if minibatch.origins is None:
+            self._histories.clear()
+            if not program.parts.has_effects:
+                self._unflagged = request, Minibatch({x: _copied(data) for x, data in minibatch.values.items()}), device
+            return program
+        if unflagged and goes_on:
+            self._replay(*unflagged)
+        return self[replace(request, continuing=True)]
+
+    def _replay(self, request: Request, minibatch: Minibatch, device: str) -> None:
+        sequences = [x for x in self[request].parts.inputs if len(x.dynamic_axes or ()) == 2]
+        if sequences:
+            given = minibatch.values[sequences[0]]
+            lone = not isinstance(given, Sequence) and len(given.shape) <= len(sequences[0].shape or ()) + 1
+            origins = np.full(1 if lone else len(given), -1)
+            self[replace(request, continuing=True)].run(Minibatch(minibatch.values, origins), device)
+
+
+def _copied(data: Any) -> Any:
+    """Scripts fill the same arrays again for their next call."""
+    if isinstance(data, list):
+        return [np.array(item) if isinstance(item, np.ndarray | list) else item for item in data]
+    return data.copy() if isinstance(data, np.ndarray) else data

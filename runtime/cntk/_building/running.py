@@ -5,15 +5,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from cntk._building import search
+from cntk._building.feeding import minibatch_of, plain_data, split_flags
+from cntk._building.operators import Operators
 from cntk.core import Value
-from cntk.variables import Stored, Variable
+from cntk.device import DeviceDescriptor, session_device
+from cntk.variables import Variable
 from cntk2onnx.errors import GraphError
-from cntk2onnx.execution.program import Program, Request, Snapshot
+from cntk2onnx.execution.program import ForwardPass, Minibatch, Programs
+from cntk2onnx.execution.request import Request
 from cntk2onnx.graph import model
 from cntk2onnx.graph.edit import STORED, label
+from cntk2onnx.graph.handle import Handle, variables_behind
 from cntk2onnx_runtime import PackedValue
 
 
@@ -21,8 +26,8 @@ def variables_of(items: Any) -> list[model.GraphVariable]:
     """From a variable, a function, which stands for its outputs, or a collection of these."""
     if isinstance(items, Variable):
         return [items.node]
-    if isinstance(items, Runnable):
-        return list(items.node.outputs)
+    if isinstance(items, Operators):
+        return variables_behind(cast(Handle, items))
     if isinstance(items, Iterable) and not isinstance(items, str):
         return [x for item in items for x in variables_of(item)]
     raise TypeError(f"expected a variable or a function, not {items!r:.80}")
@@ -39,7 +44,7 @@ class Results(dict[Variable, Any]):
     """Values by variable. A function finds the value of its output."""
 
     def __missing__(self, key: object) -> Any:
-        if isinstance(key, Runnable):
+        if isinstance(key, Operators) and not isinstance(key, Variable):
             return self[Variable.of(variable_of(key))]
         raise KeyError(key)
 
@@ -49,11 +54,12 @@ class Results(dict[Variable, Any]):
 
 @dataclass(frozen=True)
 class BackPropState:
-    """What `forward` keeps for `backward`, which repeats the pass with the same values and random draws."""
+    """What `forward` keeps for `backward`."""
 
-    arguments: Mapping[model.GraphVariable, Any]
-    outputs: tuple[model.GraphVariable, ...]
-    snapshot: Snapshot
+    forward_pass: ForwardPass
+
+    def device(self) -> DeviceDescriptor:
+        return DeviceDescriptor(self.forward_pass.runner.device)
 
 
 class Runnable:
@@ -61,13 +67,8 @@ class Runnable:
     _final_arguments: list[model.GraphVariable] | None = None
 
     @functools.cached_property
-    def _programs(self) -> dict[Request, Program]:
-        return {}
-
-    def _program(self, request: Request) -> Program:
-        if (program := self._programs.get(request)) is None:
-            program = self._programs[request] = Program(replace(request, scope=tuple(self.node.outputs)))
-        return program
+    def _programs(self) -> Programs:
+        return Programs(self.node)
 
     def _arguments(self) -> list[model.GraphVariable]:
         """A graph without placeholders cannot change, so it is searched once and not on every `eval`."""
@@ -78,16 +79,15 @@ class Runnable:
             self._final_arguments = arguments
         return arguments
 
-    def bind(self, arguments: Any) -> dict[model.GraphVariable, Any]:
-        """The data for each input, from a dictionary by variable or name, or from the data of the only input."""
-        if isinstance(arguments, tuple) and len(arguments) == 2 and isinstance(arguments[0], Mapping):
-            arguments = Value(*arguments).batch
+    def bind(self, arguments: Any) -> Minibatch:
+        """From a dictionary by variable or name, or the data of the only input. Start flags may come with either."""
+        arguments, flags = split_flags(arguments)
         if not isinstance(arguments, Mapping):
             wanted = self._arguments()
             if arguments is not None and len(wanted) != 1 and (wanted or len(arguments)):
                 raise GraphError(f"the function has {len(wanted)} arguments, so their data must be in a dictionary")
-            arguments = {} if arguments is None or not wanted else {Variable.of(wanted[0]): arguments}
-        return {self._argument(key): _data(value) for key, value in arguments.items()}
+            return minibatch_of({} if arguments is None or not wanted else {wanted[0]: arguments}, flags)
+        return minibatch_of({self._argument(key): value for key, value in arguments.items()}, flags)
 
     def _argument(self, key: Any) -> model.GraphVariable:
         if not isinstance(key, str):
@@ -104,7 +104,17 @@ class Runnable:
 
     def eval(self, arguments: Any = None, outputs: Any = None, device: object = None, as_numpy: bool = True) -> Any:
         """The value of the output, or a dictionary if there are several. Sequences come as a list of arrays."""
-        return self.forward(arguments, outputs, None, device, as_numpy)[1].unwrapped()
+        wanted = self._distinct(outputs)
+        values = self._run(Request(wanted), arguments, device, as_numpy)
+        return values[0] if len(wanted) == 1 else results_of(wanted, values)
+
+    def _distinct(self, outputs: Any) -> tuple[model.GraphVariable, ...]:
+        return tuple(dict.fromkeys(self.node.outputs if outputs is None else variables_of(outputs)))
+
+    def _run(self, request: Request, arguments: Any, device: object, as_numpy: bool) -> list[Any]:
+        minibatch, place = self.bind(arguments), session_device(device)
+        program = self._programs.select(request, minibatch, place)
+        return shown(program.run(minibatch, place), as_numpy, program.parts.sparse_outputs)
 
     def forward(
         self,
@@ -115,27 +125,49 @@ class Runnable:
         as_numpy: bool = True,
     ) -> tuple[BackPropState | None, Results]:
         """A state for `backward`, and the outputs' values. With `keep_for_backward` it runs in training mode."""
-        wanted = variables_of(self if outputs is None else outputs)
-        kept = variables_of(keep_for_backward) if keep_for_backward else []
-        computed, data = tuple(dict.fromkeys(wanted + kept)), self.bind(arguments)
-        snapshot, values = self._program(Request(computed, training=bool(kept))).run(data)
-        results = results_of(computed[: len(set(wanted))], values, as_numpy)
-        return BackPropState(data, computed, snapshot) if kept else None, results
+        wanted = self._distinct(outputs)
+        if not keep_for_backward:
+            return None, results_of(wanted, self._run(Request(wanted), arguments, device, as_numpy))
+        roots, minibatch, place = self._distinct(keep_for_backward), self.bind(arguments), session_device(device)
+        program = self._programs.select(Request(tuple(dict.fromkeys(wanted + roots)), training=True), minibatch, place)
+        # A GPU repeats the pass in less time than it takes to fetch its values.
+        if len(roots) == 1 and place == "cpu" and (wrt := program.parts.differentiable):
+            request = program.request
+            split = self._programs[replace(request, wrt=wrt, root=request.outputs.index(roots[0]), split=True)]
+            program = split if split.converts(place) else program
+        forward_pass, values = program.forward(minibatch, place)
+        return BackPropState(forward_pass), results_of(wanted, shown(values, as_numpy, program.parts.sparse_outputs))
 
     def backward(
-        self, state: BackPropState | None, root_gradients: Mapping[Any, Any], variables: Any, as_numpy: bool = True
+        self, state: BackPropState | None, root_gradients: Any, variables: Any, as_numpy: bool = True
     ) -> Results:
-        """The gradients of inputs or parameters, given those of outputs that `forward` kept."""
+        """The gradients of inputs or parameters, given those of outputs that `forward` kept, or of the only output."""
         if state is None:
             raise GraphError("the forward pass kept nothing; name the outputs in its keep_for_backward")
-        wrt, terms = tuple(dict.fromkeys(variables_of(variables))), []
-        for key, gradient in root_gradients.items():
-            root = variable_of(key)
-            if root not in state.outputs:
-                raise GraphError(f"{label(root)} was not in the keep_for_backward of the forward pass")
-            program = self._program(Request(state.outputs, True, wrt, root))
-            terms.append(program.run(state.arguments, _data(gradient), state.snapshot)[1][len(state.outputs) :])
-        return results_of(wrt, [functools.reduce(_add, parts) for parts in zip(*terms, strict=True)], as_numpy)
+        earlier, wrt, terms = state.forward_pass, self._distinct(variables), []
+        request = earlier.program.request
+        for key, gradient in (
+            root_gradients if isinstance(root_gradients, Mapping) else {self: root_gradients}
+        ).items():
+            output = self._output(key)
+            if output not in request.outputs:
+                raise GraphError(f"{label(output)} was not in the keep_for_backward of the forward pass")
+            root, seed = request.outputs.index(output), plain_data(output, gradient)
+            if request.split and root == request.root and set(wrt) <= set(request.wrt):
+                terms.append(earlier.gradients(wrt, seed))
+            else:
+                program = self._programs[replace(request, wrt=wrt, root=root, split=False)]
+                terms.append(program.repeat(earlier, seed)[len(request.outputs) :])
+        earlier.assign()
+        return results_of(wrt, shown([functools.reduce(_add, parts) for parts in zip(*terms, strict=True)], as_numpy))
+
+    def _output(self, key: Any) -> model.GraphVariable:
+        if not isinstance(key, str):
+            return variable_of(key)
+        named = [x for x in self.node.outputs if x.name == key]
+        if len(named) != 1:
+            raise GraphError(f"{len(named)} outputs are named {key!r}")
+        return named[0]
 
     def grad(
         self,
@@ -150,35 +182,36 @@ class Runnable:
 
         Several gradients come as a dictionary. With `outputs`, the result is a pair of gradients and values.
         """
-        sources = [x for x in self._arguments() if x.needs_gradient] if wrt is None else variables_of(wrt)
+        sources = tuple(x for x in self._arguments() if x.needs_gradient) if wrt is None else self._distinct(wrt)
         if not sources:
             raise GraphError("no argument has needs_gradient=True, so name the variables in wrt")
-        root = variable_of(self if grad_root is None else grad_root)
-        shown = tuple(dict.fromkeys(variables_of(outputs or ())))
-        request = Request(tuple(dict.fromkeys((*shown, root))), True, tuple(dict.fromkeys(sources)), root, summed=True)
-        _, values = self._program(request).run(self.bind(at))
-        gradients = results_of(request.wrt, values[len(request.outputs) :], as_numpy).unwrapped()
-        return (gradients, results_of(shown, values, as_numpy).unwrapped()) if shown else gradients
-
-
-def _data(value: Any) -> Any:
-    if isinstance(value, tuple) and len(value) == 2 and _is_sequence_starts(value[1]):
-        value = Value(*value)
-    if isinstance(value, Stored):
-        return value.value
-    return value.batch if isinstance(value, Value) else value
-
-
-def _is_sequence_starts(flags: Any) -> bool:
-    return isinstance(flags, list | tuple) and all(isinstance(flag, bool) for flag in flags)
+        root, also = variable_of(self if grad_root is None else grad_root), self._distinct(outputs or ())
+        computed = tuple(dict.fromkeys((*also, root)))
+        values = self._run(Request(computed, True, sources, computed.index(root), summed=True), at, device, as_numpy)
+        gradients = results_of(sources, values[len(computed) :]).unwrapped()
+        return (gradients, results_of(also, values).unwrapped()) if also else gradients
 
 
 def _add(a: Any, b: Any) -> Any:
     return PackedValue.from_padded(a.data + b.data, a.lengths) if isinstance(a, PackedValue) else a + b
 
 
-def results_of(variables: Sequence[model.GraphVariable], values: Sequence[Any], as_numpy: bool) -> Results:
-    results = Results()
-    for x, value in zip(variables, values, strict=False):
-        results[Variable.of(x)] = Value(value) if not as_numpy else list(value) if type(value) is PackedValue else value
-    return results
+def shown(values: list[Any], as_numpy: bool = True, sparse: Iterable[int] = ()) -> list[Any]:
+    """Results as CNTK gives them: sequences as a list, and at the places `sparse` each matrix in CSR form."""
+    if not as_numpy:
+        return list(map(Value.holding, values))
+    values = [list(value) if type(value) is PackedValue else value for value in values]
+    for place in sparse:
+        value = values[place]
+        values[place] = list(map(_compressed, value)) if isinstance(value, list) else _compressed(value)
+    return values
+
+
+def _compressed(array: Any) -> Any:
+    from scipy.sparse import csr_matrix
+
+    return csr_matrix(array) if array.ndim == 2 else array
+
+
+def results_of(variables: Sequence[model.GraphVariable], values: Sequence[Any]) -> Results:
+    return Results(zip(map(Variable.of, variables), values, strict=False))

@@ -1,148 +1,168 @@
-"""A learner: parameters, an update rule, schedules, and the state that these carry from step to step."""
+"""What all learners have: parameters, a schedule of learning rates, and a count of what they have learnt from."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import enum
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from cntk._building.running import variables_of
-from cntk.learners.rules import Pace, Regularization, Sgd
-from cntk.learners.schedules import IGNORE, Schedule, Values, learning_parameter_schedule
-from cntk2onnx import core
-from cntk2onnx.core import Node
+from cntk._building.running import variable_of, variables_of
+from cntk.core import NDArrayView
+from cntk.learners.schedules import IGNORE, Schedule, Values, learning_parameter_schedule, whole_number
+from cntk.variables import Variable
+from cntk2onnx.core.node import FLOAT16, Array
 from cntk2onnx.errors import Error, UnsupportedError
+from cntk2onnx.formats.v2.dictionary_schema import Size
+from cntk2onnx.graph.edit import label
 from cntk2onnx.graph.model import GraphVariable, Kind
+from cntk2onnx_runtime.values import to_array
 
-_ids = itertools.count()
+if TYPE_CHECKING:
+    from cntk.logging import ProgressWriter
+
+Arrays = Mapping[GraphVariable, Array]
+SAVED_RATE = "learnig_rate_schedule"  # CNTK's spelling.
+SAVED_COUNTS = "sample_count", "minibatchCount", "sweepCount"
 
 
-def _state(name: str, value: ArrayLike, dtype: Any) -> GraphVariable:
-    array = np.asarray(value, dtype)
-    return GraphVariable(Kind.CONSTANT, f"LearnerState{next(_ids)}", name, array.shape, array.dtype, (), value=array)
+class DataUnit(enum.IntEnum):
+    sweep = 0
+    sample = 1
+    minibatch = 2
 
 
-def _list(state: GraphVariable) -> list[Any]:
-    return list(np.asarray(state.value).tolist())
+class Progress:
+    """How far a learner has come. Scripts derive from `UserLearner`, so this keeps clear of their attributes."""
+
+    def __init__(self, rate: Schedule) -> None:
+        self.samples = self.minibatches = self.sweeps = 0
+        self.rate = checked_rate(rate)
+        self.writers: list[ProgressWriter] = []
+        self._reported: dict[str, float] = {}
+
+    def value_of(self, schedule: Schedule) -> float:
+        return (
+            schedule[self.samples if schedule.epoch_size else self.sweeps] if schedule.changes else schedule.values[0]
+        )
+
+    def report(self, name: str, schedule: Schedule) -> float:
+        """The schedule's value, which the progress writers are told if it is new."""
+        value = self.value_of(schedule)
+        if self._reported.get(name) != value:
+            self._reported[name] = value
+            unit = f"{schedule.minibatch_size} samples" if schedule.minibatch_size else "minibatch"
+            for writer in self.writers:
+                writer.write(f"{name} per {unit}", value)
+        return value
+
+    def advance(self, samples: int, sweep_end: bool) -> None:
+        self.samples += samples
+        self.minibatches += 1
+        self.sweeps += sweep_end
+
+    def seen(self, unit: DataUnit) -> int:
+        return (self.sweeps, self.samples, self.minibatches)[unit]
 
 
 class Learner:
-    """Made by `sgd`, `momentum_sgd` or `adam`, and run by a `Trainer`."""
+    """Made by functions such as `sgd` and `adam`. To write one of your own, see `UserLearner` and `universal`."""
 
     ignored_minibatch_size = IGNORE
 
-    def __init__(
-        self,
-        parameters: Iterable[Any],
-        rule: Sgd,
-        regularization: Regularization,
-        rate: Schedule,
-        momenta: Sequence[Schedule],
-        minibatch_size: int | None,
-    ) -> None:
-        self.parameters = list(parameters)
-        self.variables = _learnable(self.parameters)
-        self.rule, self._regularization, self._momenta = rule, regularization, momenta
-        self.minibatch_size = minibatch_size
-        if not all(0 <= value <= 1 for momentum in momenta for value in momentum.values):
-            raise Error(
-                "a momentum must lie between 0 and 1; for a time constant, see momentum_as_time_constant_schedule"
-            )
-        self.slots = {
-            x: [_state(f"{x.name or x.uid}_{slot}", np.zeros_like(x.value), x.dtype) for slot in rule.slots]
-            for x in self.variables
-        }
-        self.progress = _state("progress", [0, 0, 0], np.int64)
-        """The samples, sweeps and minibatches that it has learnt from."""
-        # Rates are state and not constants, so that a new one needs no new graph.
-        self._rates, self._changes = _state("learning_rates", [], np.float64), _state("rate_changes", [], np.int64)
-        self.rate = rate
+    def __init__(self, parameters: Iterable[Any], rate: Schedule) -> None:
+        self.graph_parameters = learnable(list(parameters))
+        self.progress_made = Progress(rate)
 
     @property
-    def rate(self) -> Schedule:
-        return self._rate
-
-    @rate.setter
-    def rate(self, rate: Schedule) -> None:
-        if not all(0 <= value < np.inf for value in rate.values):
-            raise Error(f"learning rates must be finite and not negative, but are {list(rate.values)}")
-        self._rate = rate
-        self._rates.value, self._changes.value = np.array(rate.values), np.array([0, *rate.changes], np.int64)
+    def parameters(self) -> tuple[Variable, ...]:
+        return tuple(map(Variable.of, self.graph_parameters))
 
     @property
     def total_number_of_samples_seen(self) -> int:
-        return int(_list(self.progress)[0])
+        return self.progress_made.samples
 
     def learning_rate(self) -> float:
         """The schedule's value for the next minibatch."""
-        return self.rate[_list(self.progress)[self.rate.by_sweep]]
+        return self.progress_made.value_of(self.progress_made.rate)
 
     def reset_learning_rate(self, learning_rate: Values) -> None:
         """The new schedule starts now. As in CNTK, its values are for the minibatch size of the old one."""
-        rate = learning_parameter_schedule(learning_rate)
-        now = _list(self.progress)[rate.by_sweep]
+        rate, progress = checked_rate(learning_parameter_schedule(learning_rate)), self.progress_made
+        now = progress.sweeps if rate.by_sweep else progress.samples
         changes = tuple(now + count for count in rate.changes)
-        self.rate = replace(rate, changes=changes, minibatch_size=self.rate.minibatch_size)
+        progress.rate = replace(rate, changes=changes, minibatch_size=progress.rate.minibatch_size)
 
     def reset_smoothed_gradients(self) -> None:
-        for slot in itertools.chain(*self.slots.values()):
-            slot.value = np.zeros_like(slot.value)
-        self.progress.value = np.array([*_list(self.progress)[:2], 0], np.int64)
+        """Forgets all earlier gradients."""
 
-    @property
-    def state(self) -> list[GraphVariable]:
-        return [self.progress, self._rates, self._changes, *itertools.chain(*self.slots.values())]
+    def update(
+        self, gradient_values: Mapping[Any, Any], training_sample_count: int, is_sweep_end: bool = False
+    ) -> bool:
+        """Changes the parameters, given the sums of their gradients over some samples. Returns whether it did."""
+        given = {variable_of(key): value for key, value in gradient_values.items()}
+        gradients = {}
+        for x in self.graph_parameters:
+            gradient, shape = given.get(x), x.shape or ()
+            if gradient is None or (array := to_array(gradient)).size != math.prod(shape):
+                raise Error(f"{label(x)} needs a gradient of the shape {shape}")
+            gradients[x] = array.reshape(shape)
+        samples = whole_number("the sample count", training_sample_count, least=1)
+        return self.apply_gradients(gradients, {}, samples, bool(is_sweep_end), None)
 
-    @property
-    def counts_sweeps(self) -> bool:
-        return any(schedule.by_sweep and schedule.changes for schedule in (self.rate, *self._momenta))
+    def apply_gradients(self, gradients: Arrays, marks: Arrays, samples: int, sweep_end: bool, device: Any) -> bool:
+        """`update`, as a trainer calls it. For each sparse gradient, `marks` is above 0 at the rows that were read."""
+        raise NotImplementedError
 
-    @property
-    def form(self) -> tuple[object, ...]:
-        """What a new learning rate must keep for the nodes of `update_nodes` to stay right."""
-        return len(self.rate.values), self.counts_sweeps, self.rate.by_sweep, self.rate.minibatch_size
+    def create_checkpoint(self) -> dict[str, Any]:
+        """All that decides the next update, besides the parameters, as CNTK's checkpoints have it."""
+        progress = self.progress_made
+        counts = map(Size, (progress.samples, progress.minibatches, progress.sweeps))
+        header = {"type": "Learner", "version": Size(3), SAVED_RATE: progress.rate.as_saved()}
+        return header | dict(zip(SAVED_COUNTS, counts, strict=True))
 
-    def update_nodes(
-        self,
-        current: Callable[[GraphVariable], Node],
-        gradients: Mapping[GraphVariable, Node],
-        rows: Mapping[GraphVariable, Node],
-        samples: Node,
-        sweep_end: Node,
-    ) -> dict[GraphVariable, Node]:
-        """The next value of each parameter and each piece of state, from gradients that are sums over `samples`."""
-        progress, count = current(self.progress), core.cast(samples, core.FLOAT64)
-        averages = self.minibatch_size == IGNORE
-        summed = core.constant(1, core.FLOAT64) if averages else count
-
-        rate = _value_now(current(self._rates), current(self._changes), self.rate.by_sweep, progress)
-        rate = rate * (count / self.rate.minibatch_size if self.rate.minibatch_size else 1) / summed
-        active = core.greater(rate, 0)
-        pace = Pace(
-            rate,
-            [core.where(active, _momentum_now(momentum, progress, count), 1) for momentum in self._momenta],
-            core.cast(active, core.FLOAT64),
-            core.cast(_item(progress, 2) + 1, core.FLOAT64),
-        )
-
-        advance = core.concat([core.reshape(n, (1,)) for n in (samples, sweep_end, core.as_node(1))], 0)
-        updates = {self.progress: progress + advance * core.cast(active, core.INT64)}
-        for parameter, slots in self.slots.items():
-            value, gradient = current(parameter), gradients[parameter]
-            if averages:
-                gradient = gradient / core.cast(count, gradient.dtype)
-            gradient = self._regularization.before(gradient, value, summed)
-            change, remembered = self.rule.step(gradient, [current(slot) for slot in slots], pace, rows.get(parameter))
-            updates[parameter] = self._regularization.after(value - change, rate, summed)
-            updates.update(zip(slots, remembered, strict=True))
-        return updates
+    def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        progress = self.progress_made
+        if checkpoint:  # CNTK saves nothing for a UserLearner.
+            counts = [whole_number(key, checkpoint.get(key, 0)) for key in SAVED_COUNTS]
+            progress.rate = checked_rate(Schedule.from_saved(checkpoint[SAVED_RATE]))
+            progress.samples, progress.minibatches, progress.sweeps = counts
 
 
-def _learnable(parameters: Sequence[Any]) -> list[GraphVariable]:
+class UserLearner(Learner):
+    """The base of a learner whose `update(gradient_values, training_sample_count, sweep_end)` is Python code.
+
+    As in CNTK, each gradient is an NDArrayView whatever `as_numpy` says, and `learning_rate()` stays at the first value
+    of the schedule.
+    """
+
+    def __init__(self, parameters: Iterable[Any], lr_schedule: Values, as_numpy: bool = True) -> None:
+        super().__init__(parameters, learning_parameter_schedule(lr_schedule))
+        self.as_numpy = as_numpy
+
+    def learning_rate(self) -> float:
+        return self.progress_made.rate.values[0]
+
+    def update(self, gradient_values: Mapping[Any, Any], training_sample_count: int, sweep_end: bool = False) -> bool:
+        raise NotImplementedError("a UserLearner must have an update method of its own")
+
+    def apply_gradients(self, gradients: Arrays, marks: Arrays, samples: int, sweep_end: bool, device: Any) -> bool:
+        views = {Variable.of(x): NDArrayView.holding(gradients[x]) for x in self.graph_parameters}
+        if updated := bool(self.update(views, samples, sweep_end)):
+            self.progress_made.advance(samples, sweep_end)
+        return updated
+
+
+def checked_rate(rate: Schedule) -> Schedule:
+    if not all(0 <= value < np.inf for value in rate.values):
+        raise Error(f"learning rates must be finite and not negative, but are {list(rate.values)}")
+    return rate
+
+
+def learnable(parameters: Sequence[Any]) -> tuple[GraphVariable, ...]:
     variables = variables_of(parameters)
     if not variables:
         raise Error("a learner needs at least one parameter")
@@ -151,25 +171,10 @@ def _learnable(parameters: Sequence[Any]) -> list[GraphVariable]:
     for x in variables:
         if x.kind != Kind.PARAMETER:
             raise Error(f"only parameters can be learnt, and {x.name or x.uid!r} is not one")
-        if x.value is None:
-            raise Error(f"the shape of the parameter {x.name or x.uid!r} is not known yet; apply the model first")
-        if x.value.dtype == core.FLOAT16:
-            raise UnsupportedError(f"the parameter {x.name or x.uid!r} is float16, in which small updates are lost")
-    return variables
-
-
-def _item(vector: Node, index: int) -> Node:
-    return core.take(vector, core.as_node(index))
-
-
-def _value_now(values: Node, starts: Node, by_sweep: bool, progress: Node) -> Node:
-    begun = core.less_equal(starts, _item(progress, int(by_sweep)))
-    return core.take(values, core.sum_all(core.cast(begun, core.INT64)) - 1)
-
-
-def _momentum_now(schedule: Schedule, progress: Node, samples: Node) -> Node:
-    value = core.constant(schedule.values[0], core.FLOAT64)
-    if schedule.changes:
-        values, starts = core.constant(schedule.values, core.FLOAT64), core.constant([0, *schedule.changes], core.INT64)
-        value = _value_now(values, starts, schedule.by_sweep, progress)
-    return core.guarded_power(value, samples / schedule.minibatch_size) if schedule.minibatch_size else value
+        if x.content is None:
+            raise Error(f"the shape of {label(x)} is not known yet; apply the model first")
+        if x.dtype == FLOAT16:
+            raise UnsupportedError(
+                f"{label(x)} is float16, in which small updates are lost; make it float32 and cast it"
+            )
+    return tuple(variables)

@@ -8,99 +8,194 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import onnx
 
+from cntk import _mpi
+from cntk._building.feeding import ends_sweep, is_empty
 from cntk._building.function import Function
-from cntk._building.running import results_of, variable_of, variables_of
-from cntk.learners.learner import Learner
+from cntk._building.running import results_of, shown, variables_of
+from cntk.device import session_device
+from cntk.eval.evaluator import Evaluator, as_function, as_list
+from cntk.learners.built_in import BuiltInLearner, UpdateForm
+from cntk.learners.exported import SelfScheduling, sweep_end_input
+from cntk.learners.learner import DataUnit, Learner
 from cntk.train.checkpoint import Checkpointer
+from cntk.train.distributed import DistributedLearner
 from cntk2onnx.backend import onnx_file
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
-from cntk2onnx.execution.program import Program, Request, prepare
-from cntk2onnx.execution.training_step import SWEEP_END, MetricStep, TrainingStep
-from cntk2onnx.export.options import Options
+from cntk2onnx.execution.request import prepare
+from cntk2onnx.execution.tables import sparse_tables
+from cntk2onnx.execution.training_step import TrainingStep
 from cntk2onnx.graph.edit import combine, label
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import GraphVariable
 
+_DRAWS_PER_PROCESS = 2**40
+"""How far apart the processes are in each random stream, so that they drop different units."""
 
-class Trainer:
+
+class Trainer(Evaluator):
     """Tunes the learners' parameters to lower a loss. Other parameters stay as they are.
 
     `criterion` is the loss, a pair of the loss and a metric, or a function with these outputs. `model` may be None.
     """
 
-    def __init__(
-        self,
-        model: Function | None,
-        criterion: Any,
-        parameter_learners: Learner | Sequence[Learner],
-        progress_writers: object = None,
-    ) -> None:
-        if progress_writers:
-            raise UnsupportedError("progress writers are not supported; print previous_minibatch_loss_average instead")
-        given = criterion if isinstance(criterion, tuple | list) else [criterion]
-        self._criteria = tuple(variables_of([x for x in given if x is not None]))
-        if len(self._criteria) not in (1, 2):
-            raise GraphError(
-                f"the criterion is a loss, or a loss and a metric, but it has {len(self._criteria)} outputs"
-            )
-        self.model = model
-        self.loss_function = _function(given[0], self._criteria[0])
-        self.evaluation_function = _function(given[-1], self._criteria[1]) if len(self._criteria) == 2 else None
-        self.parameter_learners = tuple(
-            parameter_learners if isinstance(parameter_learners, Sequence) else [parameter_learners]
-        )
+    def __init__(self, model: Any, criterion: Any, parameter_learners: Any, progress_writers: Any = None) -> None:
+        given = [x for x in as_list(criterion) if x is not None]
+        if len(given) == 1 and isinstance(given[0], Function) and len(given[0].outputs) > 1:
+            given = list(given[0].outputs)
+        if len(given) not in (1, 2):
+            raise GraphError(f"the criterion is a loss, or a loss and a metric, but it has {len(given)} outputs")
+        self.loss_function, *metric = map(as_function, given)
+        self.model = model if model is None or isinstance(model, Function) else as_function(model)
+        self._criteria = tuple(variables_of(given))
+        whole = Function.of(combine([*self._criteria, *variables_of(() if model is None else model)]))
+        prepare(whole.node)
+        self._start(metric[0] if metric else None, whole, progress_writers)
 
-        self._whole = Function.of(combine([*self._criteria, *variables_of(() if model is None else model)]))
-        prepare(self._whole.node)
-        self._parameters = self._checked_parameters()
-        self._programs: dict[Request, Program] = {}
-        self._averages: list[float] = []
+        self.parameter_learners: tuple[Learner, ...] = tuple(as_list(parameter_learners))
+        self._check_learners()
+        distributed = [x for x in self.parameter_learners if isinstance(x, DistributedLearner)]
+        self._local = tuple(x.local for x in distributed) or self.parameter_learners
+        self._is_distributed = bool(distributed) and _mpi.size() > 1
+        self._distributed_after = max((x.parallelization_after() for x in distributed), default=0)
+        self._processes_agree = False
+        for learner in self.parameter_learners:
+            learner.progress_made.writers += [x for x in self._writers if x not in learner.progress_made.writers]
+
+        self._sparse = sparse_tables(self._criteria[0], _parameters_of(self._local))
+        self._steps: dict[object, TrainingStep] = {}
+        self._sums, self._totals = [0.0, 0.0], [0.0, 0.0]
         self.previous_minibatch_sample_count = 0
 
-    def _checked_parameters(self) -> tuple[GraphVariable, ...]:
-        if not self.parameter_learners or not all(isinstance(x, Learner) for x in self.parameter_learners):
+    def _check_learners(self) -> None:
+        learners = self.parameter_learners
+        if not learners or not all(isinstance(x, Learner) for x in learners):
             raise Error("a trainer needs one or more learners, such as sgd, momentum_sgd or adam")
-        counts = Counter(x for learner in self.parameter_learners for x in learner.variables)
+        if len({isinstance(x, DistributedLearner) for x in learners}) > 1:
+            raise Error("the learners of a trainer must all be distributed, or none of them")
         known = GraphIndex(self._whole.node).variables
-        for parameter, count in counts.items():
+        for parameter, count in Counter(_parameters_of(learners)).items():
             if count > 1:
                 raise GraphError(f"{label(parameter)} belongs to {count} learners")
             if parameter not in known:
                 raise GraphError(f"{label(parameter)} has a learner, but is not part of the model or the criterion")
-        return tuple(counts)
 
-    def _step(self, outputs: Sequence[GraphVariable] = ()) -> TrainingStep:
-        learners, criteria = self.parameter_learners, self._criteria
-        forms = tuple(learner.form for learner in learners)
-        return TrainingStep(
-            (*criteria, *outputs), True, self._parameters, criteria=len(criteria), learners=learners, forms=forms
-        )
+    @property
+    def processes(self) -> tuple[int, int]:
+        """How many processes share a test, and the rank of this one."""
+        return (_mpi.size(), _mpi.rank()) if self._is_distributed else (1, 0)
 
-    def _run(self, request: Request, data: Mapping[GraphVariable, Any]) -> list[Any]:
-        if request not in self._programs:
-            self._programs[request] = Program(request)
-        return self._programs[request].run(data)[1]
+    @property
+    def shares_minibatches(self) -> bool:
+        """Whether each process is to be given only its own part of the next minibatch."""
+        return self._is_distributed and self.total_number_of_samples_seen >= self._distributed_after
 
     def train_minibatch(
         self, arguments: Any, outputs: Any = None, device: object = None, is_sweep_end: bool | None = None
     ) -> Any:
         """Returns whether a learner made an update, and with `outputs` also their values from before it."""
-        if isinstance(arguments, Mapping) and not arguments:
-            self._averages, self.previous_minibatch_sample_count = [], 0
-            return (False, {}) if outputs else False
-        wanted, count = variables_of(outputs or ()), len(self._criteria)
-        updated = any(learner.learning_rate() > 0 for learner in self.parameter_learners)
-        results = self._run(self._step(wanted), {**self._whole.bind(arguments), SWEEP_END: int(bool(is_sweep_end))})
-        self._averages, self.previous_minibatch_sample_count = list(map(float, results[:count])), int(results[count])
-        return (updated, results_of(wanted, results[count + 1 :], as_numpy=True)) if wanted else updated
+        from_reader = ends_sweep(arguments)
+        if from_reader is not None and is_sweep_end is not None:
+            raise Error("a reader's minibatch says itself whether it ends a sweep, so leave out is_sweep_end")
+        wanted, sweep_end = tuple(variables_of(outputs or ())), bool(from_reader or is_sweep_end)
+        if self._is_distributed and not self._processes_agree:
+            self._take_values_of_main_process()
+        train = self._train_together if self.shares_minibatches else self._train_alone
+        updated, values = train(arguments, wanted, device, sweep_end)
+        if self.previous_minibatch_sample_count:
+            self._totals = [self._totals[0] + self._sums[0], self._totals[1] + self._sums[1]]
+            for writer in self._writers:
+                writer.update_training(self.previous_minibatch_sample_count, *self._reported_totals())
+        return (updated, results_of(wanted, shown(values))) if wanted else updated
 
-    def test_minibatch(self, arguments: Any, device: object = None) -> float:
-        """The metric's average over the samples, with dropout and batch normalization as at inference."""
-        if len(self._criteria) < 2:
-            raise Error("the trainer has no metric; give its criterion as (loss, metric)")
-        return float(self._run(MetricStep(self._criteria[1:]), self._whole.bind(arguments))[0])
+    def _train_alone(
+        self, arguments: Any, wanted: tuple[GraphVariable, ...], device: object, sweep_end: bool
+    ) -> tuple[bool, list[Any]]:
+        """The built-in learners update inside the step's graph, and any others are given their gradients."""
+        if is_empty(arguments):
+            self.previous_minibatch_sample_count = 0
+            return False, []
+        built_in = [x for x in self._local if isinstance(x, BuiltInLearner) and x.begin_update()]
+        others = tuple(x for x in self._local if not isinstance(x, BuiltInLearner))
+        values, handed_out = self._run(arguments, wanted, tuple(x.form for x in built_in), others, device)
+        for learner in built_in:
+            learner.progress_made.advance(self.previous_minibatch_sample_count, sweep_end)
+        return (bool(others) and self._apply(others, handed_out, sweep_end, device)) or bool(built_in), values
+
+    def _train_together(
+        self, arguments: Any, wanted: tuple[GraphVariable, ...], device: object, sweep_end: bool
+    ) -> tuple[bool, list[Any]]:
+        values: list[Any] = []
+        if is_empty(arguments):  # The other processes may still have samples.
+            self._sums, self.previous_minibatch_sample_count = [0.0, 0.0], 0
+            handed_out = [np.zeros(x.shape or (), x.dtype) for x in _parameters_of(self._local)]
+            handed_out += [np.zeros((x.shape or ())[:1], np.float32) for x in self._sparse]
+        else:
+            values, handed_out = self._run(arguments, wanted, (), self._local, device)
+        report = np.array([*self._sums, self.previous_minibatch_sample_count, sweep_end], np.float64)
+        report, *handed_out = _mpi.sums([report, *handed_out])
+        self._sums, self.previous_minibatch_sample_count = report[:2].tolist(), int(report[2])
+        if not self.previous_minibatch_sample_count:
+            return False, values
+        updated = self._apply(self._local, handed_out, bool(report[3]), device)
+        for writer in self._writers:
+            writer.update_distributed_sync(self.previous_minibatch_sample_count)
+        return updated, values
+
+    def _take_values_of_main_process(self) -> None:
+        """Each process has drawn first values of its own."""
+        for parameter in self._whole.parameters:
+            parameter.node.value = _mpi.from_main(parameter.value)
+        self._processes_agree = True
+
+    def _run(
+        self,
+        arguments: Any,
+        wanted: tuple[GraphVariable, ...],
+        forms: tuple[UpdateForm, ...],
+        others: tuple[Learner, ...],
+        device: object,
+    ) -> tuple[list[Any], list[Any]]:
+        """The values of `wanted`, and the gradients and the marks of rows for the learners `others`."""
+        key, count = (wanted, forms, len(others)), len(self._criteria)
+        if (step := self._steps.get(key)) is None:
+            handed_out = _parameters_of(others)
+            wrt = (*(x for form in forms for x in form.variables), *handed_out)
+            step = TrainingStep(
+                (*self._criteria, *wanted), True, wrt, criteria=count, learners=forms, handed_out=handed_out
+            )
+            self._steps[key] = step
+        minibatch, place = self._whole.bind(arguments), session_device(device)
+        draws_ahead = _mpi.rank() * _DRAWS_PER_PROCESS if self.shares_minibatches else 0
+        results = self._programs.select(step, minibatch, place).run(minibatch, place, draws_ahead)
+        self._sums = [float(results[0]), float(results[1]) if count == 2 else 0.0]
+        self.previous_minibatch_sample_count = int(results[count])
+        end = count + 1 + len(wanted)
+        return results[count + 1 : end], results[end:]
+
+    def _apply(self, learners: Sequence[Learner], handed_out: list[Any], sweep_end: bool, device: object) -> bool:
+        parameters = _parameters_of(learners)
+        gradients = dict(zip(parameters, handed_out, strict=False))
+        marks = dict(zip((x for x in parameters if x in self._sparse), handed_out[len(parameters) :], strict=True))
+        samples = self.previous_minibatch_sample_count
+        updated = [learner.apply_gradients(gradients, marks, samples, sweep_end, device) for learner in learners]
+        return any(updated)
+
+    def _reported_totals(self) -> tuple[float, float | None]:
+        return self._totals[0], self._totals[1] if self.evaluation_function is not None else None
+
+    def summarize_training_progress(self) -> None:
+        """Has the progress writers report all minibatches that were trained on since the last summary."""
+        for writer in self._writers:
+            writer.write_training_summary(*self._reported_totals())
+        self._totals = [0.0, 0.0]
+
+    def add_progress_writers(self, progress_writers: Any) -> None:
+        self._writers += as_list(progress_writers)
+        for learner in self.parameter_learners:
+            learner.progress_made.writers += as_list(progress_writers)
 
     @property
     def previous_minibatch_loss_average(self) -> float:
@@ -112,35 +207,45 @@ class Trainer:
         return self._average(1)
 
     def _average(self, index: int) -> float:
-        if not self._averages:
-            raise Error("there is no previous minibatch")
-        return self._averages[index] if index < len(self._averages) else 0.0
+        if not self.previous_minibatch_sample_count:
+            raise Error("there is no previous minibatch, or it was empty")
+        return self._sums[index] / self.previous_minibatch_sample_count
 
     @property
     def total_number_of_samples_seen(self) -> int:
-        return self.parameter_learners[0].total_number_of_samples_seen
+        return self.parameter_learners[0].progress_made.samples
+
+    def total_number_of_units_seen(self, unit: DataUnit) -> int:
+        return self.parameter_learners[0].progress_made.seen(unit)
+
+    def _checkpointer(self) -> Checkpointer:
+        model = variables_of(() if self.model is None else self.model)
+        return Checkpointer(model, self._criteria, self.parameter_learners, self._is_distributed)
 
     def save_checkpoint(
         self, filename: str | os.PathLike[str], external_state: Mapping[str, Any] | None = None
     ) -> None:
-        """Writes the stored values, the learners' state, the random state and `external_state`, which is JSON data."""
-        Checkpointer(self._whole.node, self.parameter_learners).save(filename, external_state or {})
+        """Saves the model with its criteria as `filename`, and the learners and `external_state` beside it."""
+        self._checkpointer().save(Path(filename), external_state or {})
 
     def restore_from_checkpoint(self, filename: str | os.PathLike[str]) -> dict[str, Any]:
         """Returns the external state. The graph and the learners must be like those that the file was saved from."""
-        return Checkpointer(self._whole.node, self.parameter_learners).restore(filename)
+        return self._checkpointer().restore(Path(filename))
 
     def export_step(
         self, path: str | os.PathLike[str] | None = None, *, sequences: Literal["padded", "packed"] = "padded"
     ) -> onnx.ModelProto:
         """The training step as plain ONNX, whose state starts from where this trainer is now."""
-        step = self._step().export(set(), Options(sequences=sequences)).model
+        sweep_end = sweep_end_input()
+        learners = tuple(SelfScheduling(x, sweep_end) for x in self._local if isinstance(x, BuiltInLearner))
+        if len(learners) < len(self._local):
+            raise UnsupportedError("a step with a UserLearner or a universal learner cannot be exported")
+        wrt, count = _parameters_of(self._local), len(self._criteria)
+        step = TrainingStep(self._criteria, True, wrt, criteria=count, learners=learners).as_file(sequences)
         if path is not None:
             onnx_file.write_onnx(step, Path(path))
         return step
 
 
-def _function(given: Any, output: GraphVariable) -> Function:
-    if isinstance(given, Function) and len(given.outputs) == 1 and variable_of(given) is output:
-        return given
-    return Function.of(combine([output]))
+def _parameters_of(learners: Sequence[Learner]) -> tuple[GraphVariable, ...]:
+    return tuple(x for learner in learners for x in learner.graph_parameters)

@@ -7,14 +7,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cntk2onnx as C
 from cntk2onnx.backend import onnx_file
-from cntk2onnx.execution import program as evaluation
+from cntk2onnx.execution import cache, request
 
 ONES = np.ones((1, 200), np.float32)
 
 
-def test_changing_a_value_converts_only_once_more(monkeypatch):
-    conversions, export = [], evaluation.export
-    monkeypatch.setattr(evaluation, "export", lambda *args, **kwargs: conversions.append(1) or export(*args, **kwargs))
+@pytest.fixture
+def conversions(monkeypatch):
+    cache.clear()
+    made, export = [], request.export
+    monkeypatch.setattr(request, "export", lambda *args, **kwargs: made.append(1) or export(*args, **kwargs))
+    return made
+
+
+def test_changing_a_value_converts_only_once_more(conversions):
     scale = C.parameter(1, 2)
     result = C.input_variable(1) * C.square(scale)
     assert [result.eval([[3]]).item() for _ in range(2)] == [12, 12]
@@ -96,7 +102,7 @@ def test_one_hot_can_skip_and_refuses_other_strangers():
         (lambda x: C.relu(x).eval(), "no value was given for the input 'x'"),
         (lambda x: C.relu(x).eval({"y": 1}), "the arguments are 'x'"),
         (lambda x: (x + C.placeholder(name="p")).eval({x: [[1]]}), "'p' is not bound"),
-        (lambda x: C.relu(x).eval(({x: [[1]]}, [False])), "cannot continue sequences"),
+        (lambda x: C.relu(x).eval(({x: [[1]]}, [False])), "has no sequence axis"),
         (lambda x: C.relu(x).grad([[1]]), "name the variables in wrt"),
         (lambda x: C.relu(C.parameter(-1, name="w")).eval(), "'w' has no value yet"),
     ],

@@ -81,8 +81,8 @@ def test_each_step_draws_a_new_mask():
     ("other", "cause"),
     [
         (lambda: trainer_of(network(5)), r"float32 \(4, 2\) for 'v', which is float32 \(5, 2\)"),
-        (lambda: trainer_of(network(), lambda p: C.sgd(p, 0.1)), "only the file has 'learner 0: mean"),
-        (lambda: quadratic()[0], "parameters and constants"),
+        (lambda: trainer_of(network(), lambda p: C.sgd(p, 0.1)), "another kind of learner"),
+        (lambda: quadratic()[0], "1 random nodes, and the trainer has 0"),
     ],
 )
 def test_a_checkpoint_of_something_else_changes_nothing(tmp_path, other, cause):
@@ -96,12 +96,12 @@ def test_a_checkpoint_of_something_else_changes_nothing(tmp_path, other, cause):
 
 def test_files_that_are_no_checkpoints_are_refused(tmp_path):
     trainer, path = quadratic()[0], tmp_path / "checkpoint.npz"
-    trainer.save_checkpoint(path)
-    whole = path.read_bytes()
-    for content in (b"", whole[:-30], pickle.dumps({})):
-        path.write_bytes(content)
-        with pytest.raises(C.FormatError, match="damaged, or is not a checkpoint"):
-            trainer.restore_from_checkpoint(path)
+    for damaged in (tmp_path / "checkpoint.npz.ckp", path):
+        trainer.save_checkpoint(path)
+        for content in (b"", damaged.read_bytes()[:-30], pickle.dumps({}), b"PK\x03\x04"):
+            damaged.write_bytes(content)
+            with pytest.raises(C.FormatError, match="checkpoint"):
+                trainer.restore_from_checkpoint(path)
     header = json.dumps({"format": "cntk2onnx checkpoint", "version": 2}).encode()
     np.savez(path, header=np.frombuffer(header, np.uint8))
     with pytest.raises(C.FormatError, match="version 2"):
@@ -111,10 +111,10 @@ def test_files_that_are_no_checkpoints_are_refused(tmp_path):
 def test_a_failed_save_keeps_the_old_checkpoint(tmp_path):
     trainer, path = quadratic()[0], tmp_path / "checkpoint"
     trainer.save_checkpoint(path, {"epoch": 1})
-    with pytest.raises(C.Error, match="JSON"):
+    with pytest.raises(C.Error, match="unlike this object"):
         trainer.save_checkpoint(path, {"epoch": object()})
     assert trainer.restore_from_checkpoint(path) == {"epoch": 1}
-    assert list(tmp_path.iterdir()) == [path]
+    assert sorted(x.name for x in tmp_path.iterdir()) == ["checkpoint", "checkpoint.ckp"]
 
 
 def test_eval_save_and_convert_see_the_tuned_values(tmp_path):
@@ -194,7 +194,9 @@ def test_the_exported_step_goes_on_like_the_trainer():
         (lambda w: C.sgd([C.parameter(1, dtype=np.float16)], 0.1), "float16"),
         (lambda w: C.sgd([w], -0.1), "not negative"),
         (lambda w: C.sgd([w], []), "a schedule is"),
-        (lambda w: C.sgd([w], 0.1, gaussian_noise_injection_std_dev=0.1), "noise injection"),
+        (lambda w: C.rmsprop([w], 0.1, 0.9, 0.5, 0.5, 1, 0.1), "1 < inc"),
+        (lambda w: C.sgd([w], 0.1).update({w: np.ones(2)}, 1), r"gradient of the shape \(1,\)"),
+        (lambda w: C.universal(lambda p, g: g[0] * 2, [w]), "does not use"),
         (lambda w: C.momentum_sgd([w], 0.1, 700), "time constant"),
         (lambda w: C.Trainer(None, w * w, [C.sgd([w], 0.1), C.sgd([w], 0.1)]), "2 learners"),
         (lambda w: C.Trainer(None, w * w, C.sgd([C.parameter(1)], 0.1)), "not part of the model"),
