@@ -15,9 +15,12 @@ from typing import Any
 from cntk import ops
 from cntk._building.function import Function
 from cntk._building.operators import Operators
+from cntk.default_options import default_override_or, get_global_option, overridden
+from cntk.train import shortcuts
 from cntk.variables import Variable
 from cntk2onnx.errors import GraphError
 from cntk2onnx.graph.edit import label
+from cntk2onnx.graph.handle import variable_behind
 
 _BINARY: dict[str, Callable[..., Function]] = {
     "add": ops.plus,
@@ -36,7 +39,9 @@ def _reflected(op: Callable[..., Function]) -> Callable[[Any, Any], Function]:
 def _subscript(x: Operators, index: Any) -> Operators:
     """Slices the static axes. As in CNTK, an integer index keeps its axis, with size 1."""
     items = index if isinstance(index, tuple) else (index,)
-    first_axis = 0
+    # Keras' backend sets align_axis, so that an index counts the dynamic axes too, as it does in other libraries.
+    dynamic = len(variable_behind(x).dynamic_axes or ()) if get_global_option("align_axis", 0) == 1 else 0
+    first_axis = -overridden(None, "axis_offset", default_override_or(dynamic)) if dynamic else 0
     for place, item in enumerate(items):
         if item is Ellipsis:
             first_axis = -len(items)
@@ -77,6 +82,7 @@ def attach_methods() -> None:
             "__neg__": ops.negate,
             "__getitem__": _subscript,
         },
+        Function: {"train": shortcuts.train, "test": shortcuts.test},
         Variable: {"owner": property(_owner)},
     }
     for cls, members in methods.items():

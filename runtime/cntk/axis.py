@@ -11,6 +11,7 @@ from cntk2onnx.errors import GraphError
 from cntk2onnx.graph import axis as plain
 from cntk2onnx.graph.axis import AxisKind
 
+_SPECIAL_NAMES = {AxisKind.UNKNOWN: "UnknownAxes", AxisKind.ALL: "AllAxes", AxisKind.ALL_STATIC: "AllStaticAxes"}
 _numbers = itertools.count(1)
 _dynamic_names = {plain.BATCH_AXIS.name, plain.DEFAULT_SEQUENCE_AXIS.name}
 
@@ -32,7 +33,7 @@ class Axis:
     def name(self) -> str:
         if self.node.kind == AxisKind.STATIC:
             return f"staticAxisIdx={self.node.index}"
-        return "UnknownAxes" if self.node.kind == AxisKind.UNKNOWN else self.node.name or self.node.kind.value
+        return _SPECIAL_NAMES.get(self.node.kind) or self.node.name or self.node.kind.value
 
     @property
     def is_static_axis(self) -> bool:
@@ -97,6 +98,8 @@ class Axis:
     def new_leading_axis() -> Axis:
         """An axis to be added before the first static one."""
         return Axis(plain.GraphAxis(AxisKind.NEW_LEADING))
+
+    end_static_axis = new_leading_axis
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Axis) and self.node == other.node

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from cntk2onnx.errors import UnsupportedError
+
 __all__ = [
     "default_options", "default_options_for", "default_override_or", "get_default_override", "get_global_option",
     "is_default_override", "set_global_option",
@@ -77,6 +79,8 @@ def get_default_override(function_or_class: Callable[..., Any] | None, **kwargs:
 
 
 def set_global_option(key: str, value: Any) -> None:
+    if key == "python_operand_order" and not value:
+        raise UnsupportedError("`arguments` is always in Python's order; feed the inputs by name or by variable")
     _global_options[key] = value
 
 

@@ -97,7 +97,7 @@ def get_gpu_properties(device: DeviceDescriptor) -> SimpleNamespace:
 
 
 class DeviceDescriptor(str):
-    """A device. It is also the string "cpu" or "cuda:N", so `cntk2onnx.Session` takes it as its `device`."""
+    """A device. It is also the string "cpu" or "cuda:N", so `Session` takes it, but it prints as in CNTK."""
 
     cpu_device = staticmethod(cpu)
     gpu_device = staticmethod(gpu)
@@ -119,7 +119,7 @@ class DeviceDescriptor(str):
     def __repr__(self) -> str:
         return "CPU" if self == "cpu" else f"GPU[{self.id()}]"
 
-    as_string = __repr__
+    as_string = __str__ = __repr__
 
 
 _settings = SimpleNamespace(default=None, excluded=set())
@@ -130,7 +130,7 @@ def session_device(device: Any) -> str:
     device = use_default_device() if device is None else device
     if not isinstance(device, DeviceDescriptor) and device != "cpu":
         raise TypeError(f"a device comes from cpu() or gpu(n), unlike {device!r:.80}")
-    return str(device)
+    return str.__str__(device)
 
 
 @functools.cache

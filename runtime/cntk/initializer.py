@@ -46,9 +46,15 @@ class RandomInitializer:
         if not self.scale > 0:
             raise GraphError(f"the scale of an initializer must be positive, not {self.scale}")
 
+    def seeded(self) -> RandomInitializer:
+        """With its seed settled. A parameter keeps this until it knows its shape, so its clones start out equal."""
+        if self.seed not in (None, AUTOMATIC_SEED):
+            return self
+        return replace(self, seed=chosen_seed(None) + 2**64)  # No seed that a script gives is this large.
+
     def __call__(self, shape: Shape) -> NDArray[Any]:
-        # The second number keeps automatic seeds apart from given ones.
-        generator = np.random.default_rng([chosen_seed(self.seed), int(self.seed in (None, AUTOMATIC_SEED))])
+        automatic, seed = divmod(self.seeded().seed or 0, 2**64)
+        generator = np.random.default_rng([seed, abs(automatic)])
         factor = 1 if self.spread is None else self.spread(*self._fans(shape))
         return np.asarray(self.draw(generator, shape) * (self.scale * factor))
 

@@ -9,6 +9,7 @@ import numpy as np
 from cntk import ops
 from cntk._building.function import Function
 from cntk._building.primitives import Tensor, alike, binary, block, known_shape, on_same_axes, primitive
+from cntk._missing import lattice_sequence_with_softmax
 from cntk.axis import AxisLike, plain_axis
 from cntk.initializer import glorot_normal
 from cntk.ops.reductions import reduce_axis
@@ -17,8 +18,8 @@ from cntk2onnx.errors import GraphError
 
 __all__ = [
     "binary_cross_entropy", "cosine_distance", "cosine_distance_with_negative_samples", "cross_entropy_with_softmax",
-    "fmeasure", "hierarchical_softmax_layer", "lambda_rank", "nce_loss", "squared_error",
-    "weighted_binary_cross_entropy",
+    "fmeasure", "hierarchical_softmax_layer", "lambda_rank", "lattice_sequence_with_softmax", "nce_loss",
+    "squared_error", "weighted_binary_cross_entropy",
 ]  # fmt: skip
 
 _EPSILON = 1e-6

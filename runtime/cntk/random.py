@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from cntk._building.function import Function
 from cntk._building.primitives import Tensor, primitive, random_state
-from cntk.variables import ShapeLike, as_dtype, as_shape
+from cntk.default_options import overridden
+from cntk.variables import DEFAULT_DTYPE, ShapeLike, as_dtype, as_shape
 
 
 def _draws(distribution: str, parameters: list[float], seed: int | None) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def _draws(distribution: str, parameters: list[float], seed: int | None) -> dict
 
 
 def _shaped(draws: dict[str, Any], shape: ShapeLike, dtype: DTypeLike, name: str) -> Function:
-    attributes = draws | {"newShape": as_shape(shape), "newDataType": as_dtype(dtype)}
+    attributes = draws | {"newShape": as_shape(shape), "newDataType": as_dtype(overridden(None, "dtype", dtype))}
     return primitive("RandomDistribution", name=name, attributes=attributes)
 
 
@@ -28,7 +28,7 @@ def _like(draws: dict[str, Any], x: Tensor, name: str) -> Function:
 
 def uniform(
     shape: ShapeLike,
-    dtype: DTypeLike = np.float32,
+    dtype: DTypeLike = DEFAULT_DTYPE,
     low: float = 0.0,
     high: float = 1.0,
     seed: int | None = None,
@@ -40,7 +40,7 @@ def uniform(
 
 def normal(
     shape: ShapeLike,
-    dtype: DTypeLike = np.float32,
+    dtype: DTypeLike = DEFAULT_DTYPE,
     mean: float = 0.0,
     scale: float = 1.0,
     seed: int | None = None,
@@ -52,7 +52,7 @@ def normal(
 
 def gumbel(
     shape: ShapeLike,
-    dtype: DTypeLike = np.float32,
+    dtype: DTypeLike = DEFAULT_DTYPE,
     loc: float = 0.0,
     scale: float = 1.0,
     seed: int | None = None,
@@ -63,7 +63,7 @@ def gumbel(
 
 
 def bernoulli(
-    shape: ShapeLike, dtype: DTypeLike = np.float32, mean: float = 0.5, seed: int | None = None, name: str = ""
+    shape: ShapeLike, dtype: DTypeLike = DEFAULT_DTYPE, mean: float = 0.5, seed: int | None = None, name: str = ""
 ) -> Function:
     """1 with the probability `mean`, else 0."""
     return _shaped(_draws("bernoulli", [mean], seed), shape, dtype, name)

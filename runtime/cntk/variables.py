@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from cntk._building.operators import Operators
 from cntk.axis import Axis, plain_dynamic_axes
 from cntk.default_options import default_override_or, overridden
+from cntk.initializer import RandomInitializer
 from cntk2onnx.errors import GraphError
 from cntk2onnx.formats.v2.schema import UNKNOWN_SHAPE
 from cntk2onnx.graph import model
@@ -28,13 +29,17 @@ FreeDimension = FREE
 ShapeLike: TypeAlias = int | Sequence[int]
 Initializer: TypeAlias = Callable[[tuple[int, ...]], NDArray[Any]]
 
+_CNTK_DTYPES: dict[Any, Any] = {None: np.float32, "float": np.float32, 1: np.float32, 2: np.float64, 4: np.float16}
+"""The default, CNTK's name for float32, and the numbers of its DataType."""
 DEFAULT_DTYPE: Any = default_override_or(np.float32)
 _BATCH = (Axis.default_batch_axis(),)
 _SEQUENCES = Axis.default_input_variable_dynamic_axes()
 
 
 def as_ints(values: ShapeLike) -> tuple[int, ...]:
-    return tuple(map(operator.index, np.atleast_1d(np.asarray(values, object))))
+    """As in CNTK, a float counts if it is whole, since scripts compute sizes with `/`."""
+    items = np.atleast_1d(np.asarray(values, object))
+    return tuple(int(n) if isinstance(n, float | np.floating) and n.is_integer() else operator.index(n) for n in items)
 
 
 def as_shape(shape: ShapeLike) -> tuple[int, ...]:
@@ -45,8 +50,9 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
 
 
 def as_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
-    """CNTK computes in floating point only, so integers become float32. Its name for that type is "float"."""
-    result = np.dtype(np.float32 if dtype is None or (isinstance(dtype, str) and dtype == "float") else dtype)
+    """CNTK computes in floating point only, so integers become float32."""
+    named = _CNTK_DTYPES.get(dtype, dtype) if dtype is None or isinstance(dtype, str | int) else dtype
+    result = np.dtype(named)
     if result.kind not in "biuf":
         raise TypeError(f"values must be numbers, not {result}")
     return result if result.kind == "f" else np.dtype(np.float32)
@@ -166,6 +172,15 @@ class Variable(Operators):
     def is_placeholder(self) -> bool:
         return self.node.kind == Kind.PLACEHOLDER
 
+    def has_batch_axis(self) -> bool:
+        return bool(self._typed().dynamic_axes)
+
+    def has_sequence_axis(self) -> bool:
+        return len(self._typed().dynamic_axes or ()) > 1
+
+    def get_data_type(self) -> type[np.generic] | None:
+        return self.dtype
+
     def as_parameter(self) -> Parameter:
         if not isinstance(self, Parameter):
             raise TypeError(f"{label(self.node)} is not a parameter")
@@ -188,6 +203,8 @@ class Variable(Operators):
         sizes = ["???"] if node.shape is None else [{INFERRED: "?", FREE: "*"}.get(n, str(n)) for n in node.shape]
         return f"{node.kind.value.capitalize()}({node.name or node.uid!r}, [{axes}], [{' x '.join(sizes)}])"
 
+    as_string = __repr__
+
 
 class Stored(Variable):
     """A variable whose value is part of the model."""
@@ -195,16 +212,17 @@ class Stored(Variable):
     def _store(self, kind: Kind, shape: ShapeLike | None, init: Any, dtype: DTypeLike | None, name: str) -> None:
         node = self.node = new_leaf(kind, name, dtype=as_dtype(dtype), dynamic_axes=())
         node.needs_gradient = kind == Kind.PARAMETER
-        node.shape = () if shape is None else as_shape(shape)
+        # As in CNTK, an array brings its own shape.
+        array = None if callable(init) else as_array(init, dtype)
+        node.shape = array.shape if array is not None and array.ndim else () if shape is None else as_shape(shape)
         if FREE in node.shape:
             raise GraphError(f"{label(node)} cannot have a free dimension")
-        if callable(init):
-            node.initializer = init
-        elif (array := as_array(init, dtype)).ndim == 0:
+        if array is None:
+            node.initializer = init.seeded() if isinstance(init, RandomInitializer) else init
+        elif array.ndim == 0:
             node.initializer = lambda sizes: np.full(sizes, array)
         else:
-            # As in CNTK, an array brings its own shape.
-            node.shape, node.value = array.shape, array
+            node.value = array
         if node.initializer is not None and INFERRED not in node.shape:
             node.value = node.initializer(node.shape).astype(node.dtype)
 
@@ -221,6 +239,9 @@ class Stored(Variable):
         if array.ndim != len(self.shape) or any(0 < n != m for n, m in zip(self.shape, array.shape, strict=True)):
             raise GraphError(f"{label(node)} has the shape {self.shape}, and the new value has {array.shape}")
         node.shape, node.value = array.shape, array
+
+    def set_value(self, value: ArrayLike) -> None:
+        self.value = value
 
     def asarray(self) -> NDArray[Any]:
         return self.value

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import enum
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-from cntk._building import search, tracing
+from cntk._building import cloning, search, tracing
+from cntk._building.attributes import CUSTOM, shown_attributes
 from cntk._building.operators import Operators
+from cntk._building.restoring import restore
 from cntk._building.running import Runnable, variable_of, variables_of
 from cntk._building.signatures import Signature, declared_type, type_of
 from cntk._user import loading
-from cntk.axis import Axis
 from cntk.variables import Constant, Parameter, Variable, input_variable
 from cntk2onnx.api import convert
 from cntk2onnx.errors import Error, GraphError, UnsupportedError
-from cntk2onnx.execution.program import prepare
+from cntk2onnx.execution.request import prepare
 from cntk2onnx.formats.load import read_model
 from cntk2onnx.formats.v2.schema import RANDOM_OPS
 from cntk2onnx.formats.v2.writer import write_model
 from cntk2onnx.graph import edit, model
-from cntk2onnx.graph.axis import GraphAxis
 from cntk2onnx.graph.edit import CloneMethod
+from cntk2onnx.graph.handle import variable_behind
 from cntk2onnx.lowering.infer import forget_types, infer_types, is_bound, note_edit
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 
 class ModelFormat(enum.Enum):
@@ -35,12 +37,16 @@ class ModelFormat(enum.Enum):
 class Function(Operators, Runnable):
     """Ops and `load_model` give a composite: the whole graph under an op. `root_function` is that op alone.
 
-    As a decorator it turns a Python function into a graph with a placeholder for each argument, or an input if
-    the argument is annotated with a type of `cntk.layers.typing`. Attributes that it
-    lacks are looked up among the names of its nodes, and then on its output.
+    As a decorator it turns a Python function into a graph. Each argument becomes a placeholder or, if it is annotated
+    with a type of `cntk.layers.typing`, an input.
+
+    Attributes that it lacks are looked up among the names of its nodes, and then on its output.
     """
 
     _composite = True
+    # `cntk._methods` fills these in.
+    train: ClassVar[Callable[..., Any]]
+    test: ClassVar[Callable[..., Any]]
 
     def __init__(
         self, f: Callable[..., Any], make_block: bool = False, op_name: str | None = None, name: str | None = None
@@ -63,11 +69,9 @@ class Function(Operators, Runnable):
         return function
 
     @staticmethod
-    def load(
-        model: str | os.PathLike[str], device: object = None, format: ModelFormat = ModelFormat.CNTKv2
-    ) -> Function:
-        """Reads a model file in either of CNTK's formats."""
-        if format != ModelFormat.CNTKv2:
+    def load(model: Source, device: object = None, format: ModelFormat = ModelFormat.CNTKv2) -> Function:
+        """Reads a model, from a path or from the bytes of a file, in either of CNTK's formats."""
+        if ModelFormat(format) != ModelFormat.CNTKv2:
             raise UnsupportedError("an ONNX file cannot be loaded as a graph; run it with cntk2onnx.Session")
         root = read_model(model)
         edit.reserve_uids(root)
@@ -78,24 +82,26 @@ class Function(Operators, Runnable):
     def register_udf_deserialize_callback(op_name: str, callback: Callable[..., Any]) -> None:
         loading.register_udf_deserialize_callback(op_name, callback)
 
-    def save(self, filename: str | os.PathLike[str], format: ModelFormat = ModelFormat.CNTKv2) -> None:
-        """Writes a v2 file that CNTK loads, with the current values and random state. A failure changes nothing."""
-        if format == ModelFormat.ONNX:
+    def save(
+        self,
+        filename: str | os.PathLike[str],
+        format: ModelFormat = ModelFormat.CNTKv2,
+        use_external_files_to_store_parameters: bool = False,
+    ) -> None:
+        """Writes a v2 file that CNTK loads, with the current values and random state. A failure changes nothing.
+
+        An ONNX file gets a second file for its weights when it needs one, whatever the last argument says.
+        """
+        if ModelFormat(format) == ModelFormat.ONNX:
             convert(self, filename, outputs=self.outputs)
             return
         prepare(self.node)
         infer_types(self.node.outputs)
         write_model(self.node, filename)
 
-    def restore(self, filename: str | os.PathLike[str]) -> None:
-        """Takes the values of parameters and constants from a saved graph of the same structure."""
-        ours, saved = (
-            [x for x in search.leaves(root) if x.kind in edit.STORED] for root in (self.node, read_model(filename))
-        )
-        if [(x.kind, x.shape, x.dtype) for x in ours] != [(x.kind, x.shape, x.dtype) for x in saved]:
-            raise GraphError(f"{os.fspath(filename)} does not have the parameters and constants of this function")
-        for variable, source in zip(ours, saved, strict=True):
-            variable.value = source.value
+    def restore(self, filename: Source) -> None:
+        """Takes the parameters, constants and random state from a saved graph of the same structure."""
+        restore(self.node, read_model(filename))
 
     @property
     def name(self) -> str:
@@ -108,6 +114,9 @@ class Function(Operators, Runnable):
             if output.owner is self.node:
                 output.name = name
 
+    def set_name(self, name: str) -> None:
+        self.name = name
+
     @property
     def uid(self) -> str:
         return self.node.uid
@@ -118,16 +127,21 @@ class Function(Operators, Runnable):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        def shown(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(shown, value))
-            return Axis(value) if isinstance(value, GraphAxis) else value
+        return shown_attributes(self.node)
 
-        return {key: shown(value) for key, value in self.node.attributes.items()}
+    @property
+    def custom_attributes(self) -> dict[str, Any]:
+        """A dictionary for the script's own use, which is saved with the last op."""
+        custom: dict[str, Any] = self.node.attributes.setdefault(CUSTOM, {})
+        return custom
+
+    @custom_attributes.setter
+    def custom_attributes(self, values: Mapping[str, Any] | None) -> None:
+        self.node.attributes[CUSTOM] = {**(values or {})}
 
     def set_attribute(self, name: str, value: float) -> None:
         """Changes the `dropoutRate` or the `rngSeed` of a random op."""
-        if name == "dropoutRate" and self.node.op == "Dropout" and 0 <= value < 1:
+        if name == "dropoutRate" and self.node.op == "Dropout":
             self.node.attributes[name] = float(value)
         elif name == "rngSeed" and self.node.op in RANDOM_OPS:
             self.node.attributes |= {name: int(value) % 2**64, "rngOffset": 0}
@@ -253,14 +267,7 @@ class Function(Operators, Runnable):
 
     def clone(self, method: CloneMethod | str, substitutions: Mapping[Any, Any] | None = None) -> Function:
         """A copy of the graph in which each key of `substitutions`, a leaf or an inner node, is replaced."""
-        replacements = _plain_map(substitutions or {})
-        cloner = edit.Cloner(CloneMethod(method), replacements)
-        root = cloner.clone(self.node)
-        for unused in replacements.keys() - cloner.substituted:
-            warnings.warn(f"{edit.label(unused)} is not part of the clone, so it was not replaced", stacklevel=2)
-        if replacements:
-            infer_types(root.outputs)
-        return Function.of(root)
+        return Function.of(cloning.cloned(self.node, CloneMethod(method), _plain_map(substitutions or {})))
 
     def argument_map(self, *args: Any, **kwargs: Any) -> dict[Variable, Any]:
         """Pairs the signature with what is given for it by position or by name."""
@@ -278,7 +285,7 @@ class Function(Operators, Runnable):
         kept = {x: x for x in map(Variable.of, self._arguments()) if x not in given}
         if kept or any(isinstance(x, Operators) for x in given.values()):
             operands = {key: x if isinstance(x, Operators) else Constant(x) for key, x in given.items()}
-            return self.clone(CloneMethod.share, operands | kept)
+            return Function.of(cloning.applied(self.node, _plain_map(operands | kept)))
         results = self.forward(given)[1]
         return results.unwrapped() if len(self.outputs) == 1 else tuple(results[x] for x in self.outputs)
 
@@ -329,6 +336,9 @@ class Function(Operators, Runnable):
     def __hash__(self) -> int:
         return hash(self.node)
 
+    def print_node_timing(self) -> None:
+        """Prints nothing. The profiler of `cntk.debugging` times each node."""
+
     def __str__(self) -> str:
         """The signature, in the notation of `cntk.layers.typing`."""
         is_one_op = self.inputs == self.root_function.inputs
@@ -341,6 +351,8 @@ class Function(Operators, Runnable):
         arguments, outputs = (", ".join(map(repr, variables)) for variables in (self.arguments, self.outputs))
         return f"{f'Composite({self.op_name})' if self._composite else self.op_name}: {arguments} -> {outputs}"
 
+    as_string = __repr__
+
 
 load_model = Function.load
 
@@ -352,7 +364,9 @@ def wrap(node: model.GraphFunction | model.GraphVariable) -> Function | Variable
 def _plain_map(substitutions: Mapping[Any, Any]) -> dict[model.GraphVariable, model.GraphVariable]:
     if not isinstance(substitutions, Mapping):
         raise TypeError(f"substitutions are a dictionary, not {type(substitutions).__name__}")
-    return {variable_of(old): variable_of(new) for old, new in substitutions.items()}
+    if any(x is None for pair in substitutions.items() for x in pair):
+        raise AttributeError("a substitution holds None, which is what find_by_name gives for an unknown name")
+    return {variable_behind(old): variable_behind(new) for old, new in substitutions.items()}
 
 
 def BlockFunction(op_name: str, name: str) -> Callable[[Callable[..., Any]], Function]:

@@ -14,6 +14,9 @@ class Operators:
 
     __array_ufunc__ = None  # Makes `array * variable` reach __rmul__.
 
+    node: Any
+    """The function or variable of the plain graph that this stands for."""
+
     __add__: ClassVar[Callable[[Any, Any], Function]]
     __radd__: ClassVar[Callable[[Any, Any], Function]]
     __sub__: ClassVar[Callable[[Any, Any], Function]]

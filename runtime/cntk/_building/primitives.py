@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from cntk._building.blocks import bound_block, checked_name
 from cntk._building.function import Function
 from cntk._building.operators import Operators
-from cntk._building.running import variable_of
 from cntk._building.seeds import chosen_seed
 from cntk.variables import Constant, Variable, as_array
 from cntk2onnx.errors import GraphError
 from cntk2onnx.formats.v2.schema import SECOND_OUTPUT_SUFFIXES
 from cntk2onnx.graph import edit
+from cntk2onnx.graph.handle import variable_behind
 from cntk2onnx.graph.model import Kind
 from cntk2onnx.lowering.infer import infer_types
 
@@ -27,7 +27,7 @@ Attributes: TypeAlias = Mapping[str, Any] | None
 
 def operands(*values: Tensor, keep_precision: bool = False) -> list[Variable]:
     """Numbers take the type of the variables beside them. Alone they are float32, unless an array may keep its own."""
-    nodes = {i: variable_of(x) for i, x in enumerate(values) if isinstance(x, Operators)}
+    nodes = {i: variable_behind(x) for i, x in enumerate(values) if isinstance(x, Operators)}
     infer_types(nodes.values())
     dtypes = [x.dtype for x in nodes.values() if x.dtype is not None]
     if keep_precision and not dtypes:
@@ -92,5 +92,5 @@ def block(
     outer = [x.node for x in operands(*inputs)]
     inner = [edit.new_leaf(Kind.PLACEHOLDER, dtype=None if x.kind == Kind.CONSTANT else x.dtype) for x in outer]
     result = inside(*map(Variable.of, inner))
-    root = result.node if isinstance(result, Function) else edit.combine([variable_of(result)])
+    root = result.node if isinstance(result, Function) else edit.combine([variable_behind(result)])
     return Function.of(bound_block(root, list(zip(inner, outer, strict=True)), op_name, name, attributes))

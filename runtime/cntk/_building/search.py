@@ -48,7 +48,10 @@ def inside_of(function: GraphFunction) -> GraphFunction:
 
 
 def nodes(root: GraphFunction, depth: int) -> Iterator[GraphFunction | GraphVariable]:
-    """Functions and leaves, depth first, down to `depth` levels of blocks. A negative depth has no limit."""
+    """Functions and leaves, depth first, and inside blocks while `depth` lasts. A negative depth has no limit.
+
+    As in CNTK, a block uses up one level for everything before it too, not only for its inside.
+    """
     seen: set[GraphFunction | GraphVariable] = set()
     pending: deque[tuple[GraphFunction | GraphVariable, int]] = deque([(root, depth)])
     while pending:
@@ -60,6 +63,6 @@ def nodes(root: GraphFunction, depth: int) -> Iterator[GraphFunction | GraphVari
         yield node
         if isinstance(node, GraphFunction) and node.block is not None and levels:
             seen.update(node.block.placeholders)
-            pending += [*((x, levels) for x in node.inputs), (inside_of(node), levels - 1)]
+            pending += [*((x, levels - 1) for x in node.inputs), (inside_of(node), levels - 1)]
         elif isinstance(node, GraphFunction):
             pending.extendleft((x, levels) for x in reversed(direct_inputs(node)))

@@ -25,3 +25,7 @@ def set_fixed_random_seed(value: int) -> None:
     """From now on, every automatic seed is `value`. As in CNTK, parameters of one shape then start out equal."""
     global _seeds
     _seeds = itertools.repeat(value)
+
+
+def is_random_seed_fixed() -> bool:
+    return isinstance(_seeds, itertools.repeat)

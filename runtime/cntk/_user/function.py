@@ -9,14 +9,16 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from cntk._building.function import Function
+from cntk._building.operators import Operators
 from cntk._building.primitives import Tensor, operands
 from cntk._building.running import Results
 from cntk._user.inlining import inline
 from cntk._user.loading import known_classes
 from cntk._user.python_call import Declaration, call_python
+from cntk._user.raw_values import as_arrays, as_value
 from cntk.axis import Axis
 from cntk.device import cpu
-from cntk.variables import ShapeLike, Variable, as_dtype, placeholder
+from cntk.variables import ShapeLike, Stored, Variable, as_dtype, placeholder
 from cntk2onnx.errors import GraphError, UnsupportedError
 from cntk2onnx.formats.v2.schema import output_uid
 from cntk2onnx.graph import edit, model
@@ -28,10 +30,11 @@ from cntk2onnx.lowering.ops.user import CODE, USER_FUNCTION
 from cntk2onnx.lowering.translation import type_of
 
 
-class UserFunction:
+class UserFunction(Operators):
     """Subclass it with `infer_outputs`, `forward` and, for gradients, `backward`. Pass an instance to `user_function`.
 
     A value is an array, with the batch first unless it is static, or a list of arrays if it has a sequence axis.
+    With `as_numpy=False` it is a `Value`.
     """
 
     _node: model.GraphFunction | None = None
@@ -43,8 +46,6 @@ class UserFunction:
         attributes: Mapping[str, Any] | None = None,
         name: str = "",
     ) -> None:
-        if not as_numpy:
-            raise UnsupportedError("a user function gets numpy arrays; as_numpy=False is not supported")
         self._inputs = [x.node for x in operands(*inputs)]
         if not self._inputs:
             raise GraphError("a user function needs at least one input")
@@ -58,6 +59,15 @@ class UserFunction:
     @property
     def inputs(self) -> tuple[Variable, ...]:
         return tuple(map(Variable.of, self._node.inputs if self._node else self._inputs))
+
+    @property
+    def arguments(self) -> tuple[Variable, ...]:
+        return tuple(x for x in self.inputs if not isinstance(x, Stored))
+
+    @property
+    def node(self) -> model.GraphFunction:  # type: ignore[override]
+        """Lets an instance be an operand, as in CNTK, without a call of `user_function`."""
+        return user_function(self).node
 
     @property
     def outputs(self) -> tuple[Variable, ...]:
@@ -129,8 +139,10 @@ def output_variable(
     return declared
 
 
-def user_function(user_func: UserFunction) -> Function:
+def user_function(user_func: UserFunction | Function) -> Function:
     """The user function as a part of a graph."""
+    if isinstance(user_func, Function):
+        return user_func
     if not isinstance(user_func, UserFunction):
         raise TypeError(f"expected an instance of UserFunction, not {user_func!r:.80}")
     if user_func._node is None:
@@ -156,7 +168,10 @@ class _Code:
     """How a node, and each clone of it, is translated."""
 
     def __init__(self, function: UserFunction) -> None:
-        self._function, self.serialize = function, function.serialize
+        self._function = function
+
+    def serialize(self) -> dict[str, Any]:
+        return self._function.serialize() or {}
 
     def __call__(self, call: Call, operands: Sequence[Operand]) -> Sequence[Operand]:
         function = self._function
@@ -194,6 +209,13 @@ class _Convention:
         )
 
     def forward(self, arguments: Sequence[Any], retain: bool) -> tuple[Any, Sequence[Any]]:
+        state, results = self._forward(self._handed_over(arguments), retain)
+        return state, [as_arrays(x, y.has_sequence_axis()) for x, y in zip(results, self._outputs, strict=True)]
+
+    def _handed_over(self, values: Sequence[Any]) -> Sequence[Any]:
+        return values if self._function.as_numpy else [as_value(x) for x in values]
+
+    def _forward(self, arguments: Sequence[Any], retain: bool) -> tuple[Any, Sequence[Any]]:
         given = arguments[0] if len(arguments) == 1 else tuple(arguments)
         retained = set(self._outputs if retain else ())
         if len(self._outputs) > 1:
@@ -205,6 +227,10 @@ class _Convention:
         return returned[0], returned[1:]
 
     def backward(self, state: Any, gradients: Sequence[Any], wanted: Sequence[int]) -> Mapping[int, Any]:
+        results = self._backward(state, self._handed_over(gradients), wanted)
+        return {i: as_arrays(x, self._inputs[i].has_sequence_axis()) for i, x in results.items()}
+
+    def _backward(self, state: Any, gradients: Sequence[Any], wanted: Sequence[int]) -> Mapping[int, Any]:
         given = Results(zip(self._outputs, gradients, strict=True)).unwrapped()
         if len(self._inputs) == 1:
             return {0: self._function.backward(state, given)}

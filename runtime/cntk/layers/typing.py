@@ -12,8 +12,12 @@ from typing import Any
 
 from cntk._building.signatures import FLOAT_TYPES, Signature, VariableType, declared_type
 from cntk.axis import Axis
+from cntk.variables import Record, Variable
 
-__all__ = ["Axis", "ParameterTensor", "Sequence", "SequenceOver", "Signature", "SparseTensor", "Tensor", "tensor"]
+__all__ = [
+    "Axis", "ParameterTensor", "Record", "Sequence", "SequenceOver", "Signature", "SparseTensor", "Tensor", "Variable",
+    "tensor",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,6 +39,8 @@ def batch_normalization(
     running_count: Tensor | None = None,
 ) -> Function:
     """Normalises each channel, or each cell unless `spatial`. Despite its name, `running_inv_std` is a variance."""
+    if running_count is None:
+        warnings.warn("batch_normalization keeps a count of samples; pass running_count=constant(0)", stacklevel=2)
     attributes = {
         "spatial": bool(spatial),
         "normalizationTimeConstant": float(normalization_time_constant),

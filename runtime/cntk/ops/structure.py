@@ -7,10 +7,13 @@ from typing import Any
 
 from cntk._building.blocks import bound_block
 from cntk._building.function import Function
+from cntk._building.operators import Operators
 from cntk._building.primitives import Tensor, alike, operands, primitive
 from cntk._building.running import variable_of, variables_of
+from cntk.variables import Variable
 from cntk2onnx.errors import GraphError
 from cntk2onnx.graph import edit
+from cntk2onnx.graph.handle import variables_behind
 
 __all__ = [
     "alias", "as_block", "as_composite", "assign", "combine", "reconcile_dynamic_axes", "stop_gradient", "to_batch",
@@ -21,7 +24,11 @@ __all__ = [
 def unfolded(items: Sequence[Any]) -> list[Any]:
     """Operands that are given one by one or as one list. A function stands for all of its outputs."""
     listed = items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
-    return [x for item in listed for x in (item.outputs if isinstance(item, Function) else [item])]
+    return [
+        x
+        for item in listed
+        for x in (map(Variable.of, variables_behind(item)) if isinstance(item, Operators) else [item])
+    ]
 
 
 def combine(*operands: Any, name: str = "") -> Function:

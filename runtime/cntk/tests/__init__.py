@@ -1,0 +1,1 @@
+"""Holds the one helper of CNTK's tests that its tutorials call."""
