@@ -24,7 +24,29 @@ __all__ = ["NDArrayView", "Value", "asarray", "asvalue"]
 Shape = tuple[int, ...]
 
 
-class NDArrayView:
+class _Tensor:
+    """What views and values have in common."""
+
+    def _view(self) -> NDArrayView:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> Any:
+        return use_default_device()
+
+    def asarray(self) -> Any:
+        """A copy: a CSR matrix if the data is sparse and has at most two axes, and otherwise a dense array."""
+        view = self._view()
+        if isinstance(view._content, SparseRows) and len(view.shape) <= 2:
+            return _csr(view._content)
+        return view.to_ndarray()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        view = self._view()
+        return np.array(to_array(view._content), dtype, copy=copy).reshape(view.shape)
+
+
+class NDArrayView(_Tensor):
     """A dense or sparse tensor. A sparse one is held as rows that are as wide as its last axis."""
 
     _content: Array | SparseRows
@@ -92,10 +114,6 @@ class NDArrayView:
     def is_sparse(self) -> bool:
         return isinstance(self._content, SparseRows)
 
-    @property
-    def device(self) -> Any:
-        return use_default_device()
-
     def as_shape(self, shape: Sequence[int]) -> NDArrayView:
         return NDArrayView.holding(self._content, tuple(shape), self.is_read_only)
 
@@ -121,17 +139,11 @@ class NDArrayView:
         """A dense copy."""
         return np.array(to_array(self._content)).reshape(self.shape)
 
-    def asarray(self) -> Any:
-        """A copy: a CSR matrix if the data is sparse and has at most two axes, and otherwise a dense array."""
-        if isinstance(self._content, SparseRows) and len(self.shape) <= 2:
-            return _csr(self._content)
-        return self.to_ndarray()
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return np.array(to_array(self._content), dtype, copy=copy).reshape(self.shape)
+    def _view(self) -> NDArrayView:
+        return self
 
 
-class Value:
+class Value(_Tensor):
     """The data of one variable for a minibatch. Sequences stay end to end and sparse data stays sparse.
 
     `starts` is None if no start flags were given. Otherwise it has one for each sequence, false where that continues
@@ -263,7 +275,7 @@ class Value:
         return mask
 
     @property
-    def _tensor(self) -> Any:
+    def _numbers(self) -> Any:
         if isinstance(self._content, NDArrayView):
             return self._content._content
         frames, padded = self._content.held()
@@ -271,25 +283,21 @@ class Value:
 
     @property
     def dtype(self) -> Any:
-        return self._tensor.dtype.type
+        return self._numbers.dtype.type
 
     @property
     def is_sparse(self) -> bool:
-        return isinstance(self._tensor, SparseRows)
+        return isinstance(self._numbers, SparseRows)
 
     @property
     def is_read_only(self) -> bool:
         return self._content.is_read_only
 
-    @property
-    def device(self) -> Any:
-        return use_default_device()
-
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return self.data.__array__(dtype, copy)
+    def _view(self) -> NDArrayView:
+        return self.data
 
     def masked_count(self) -> int:
         """How many frames of `data` are padding."""
@@ -305,10 +313,9 @@ class Value:
         return clone
 
     def asarray(self) -> Any:
-        """A copy of `data` as an array or, if it is a sparse matrix, as a CSR matrix."""
         if self.masked_count():
             warnings.warn("the sequences differ in length and asarray() pads them; see as_sequences()", stacklevel=2)
-        return self.data.asarray()
+        return super().asarray()
 
     def as_sequences(self, variable: Variable | None = None) -> Any:
         """A list with an array or a CSR matrix for each sequence; one array for a dense variable without sequences."""
@@ -319,7 +326,7 @@ class Value:
                 batch = PackedValue(batch, [len(batch)] if whole else np.ones(len(batch), np.int64))
             return [_csr(_reshaped(batch.frames_of(i, i + 1), (-1, self.shape[-1]))) for i in range(len(batch))]
         if self.masked_count():
-            return [np.array(sequence).reshape(-1, *self._sample_shape) for sequence in self._content]
+            return [np.array(sequence).reshape(-1, *self._sample_shape) for sequence in self.batch]
         array = self.data.to_ndarray()
         if variable is not None and len(variable.dynamic_axes) < 2:
             return array

@@ -144,7 +144,7 @@ class _ImageFile(DataFile):
         except cv2.error:
             return None
 
-    def decode(self, frames: Array, failures: dict[int, str]) -> Array:  # type: ignore[override]
+    def decode(self, frames: Array, failures: dict[int, str]) -> Array:
         rows = frames.tolist()
         self._dice += [[Dice(place) for _ in self._transforms] for place in range(len(self._dice), len(rows))]
         largest = 0

@@ -139,7 +139,7 @@ class _TextFile(DataFile):
         columns = []
         if with_data and len(firsts):
             parts = zip(self.streams, self._aliases, fields, lengths, strict=True)
-            columns = [Column(self._frames(block, *part), own) for *part, own in parts]
+            columns = [Column(self._frames(block, stream, alias, own), counts) for stream, alias, own, counts in parts]
         sizes = _counts(data_lines, firsts) if self._sizing is None else lengths[self._sizing]
         return _Parsed(place, line_starts[firsts], ends, keys, sizes, columns)
 

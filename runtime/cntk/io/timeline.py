@@ -45,13 +45,15 @@ class Page:
     skips: bool = False
     """Whether a full minibatch still passes over other workers' sequences in later pages."""
     later: Iterator[Page] | None = None
+    _next: Page | None = None
 
-    @functools.cached_property
     def following(self) -> Page | None:
-        assert self.later is not None
-        if page := next(self.later, None):
-            page.later = self.later
-        return page
+        if self.later is not None:
+            self._next = next(self.later, None)
+            if self._next:
+                self._next.later = self.later
+            self.later = None
+        return self._next
 
 
 class Cursor(NamedTuple):
@@ -75,9 +77,9 @@ class Cursor(NamedTuple):
         sweep_ended = False
         while True:
             if place == len(page.before):
-                if page.following is None:
+                if (following := page.following()) is None:
                     break
-                page, place = page.following, 0
+                page, place = following, 0
             count, passed = len(page.before) - 1, page.before.item(place)
             stop = int(page.before.searchsorted(min(passed + max(samples, 0), page.before.item(-1)), "right")) - 1
             if not parts:

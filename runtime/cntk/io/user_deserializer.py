@@ -58,7 +58,9 @@ def column_of(data: Any, stream: StreamInformation) -> Column:
             raise Error(
                 f"the data of stream {stream.name!r} does not make whole samples of shape {stream.sample_shape}"
             )
-        frames = np.concatenate([np.ravel(part) for part in parts] or [[]], dtype=stream.dtype, casting="unsafe")
+        frames = np.concatenate(
+            [np.ravel(part) for part in parts] or [np.zeros(0)], dtype=stream.dtype, casting="unsafe"
+        )
         column = Column(frames.reshape(-1, *stream.sample_shape), counts.astype(np.int64) // size)
     if not column.lengths.all():
         raise Error(f"sequence {column.lengths.argmin()} of stream {stream.name!r} is empty")
@@ -86,7 +88,7 @@ class UserTimeline:
         limit = min(plan.max_samples // workers + (rank < plan.max_samples % workers), 2**62)
         parts_of = self._shuffled if plan.randomization else self._ordered
         place, current, empty_sweeps = 0, None, 0
-        parts = parts_of(*(state[key] for key in self._window_keys), workers, rank)
+        parts = parts_of(state[self._window_keys[0]], state[self._window_keys[1]], workers, rank)
         while sweeps < plan.sweeps and samples < limit and empty_sweeps < 2:
             window, columns, ends_sweep = next(parts)
             if window is not current:

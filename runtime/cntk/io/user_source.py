@@ -109,7 +109,7 @@ def _stream(name: str, number: int, item: Any) -> tuple[StreamInformation, Any]:
     data, kind = item if isinstance(item, tuple) else (item, None)
     if isinstance(data, Value):
         data = data.batch
-    has_sequences = len(getattr(kind, "dynamic_axes", None) or ()) > 1
+    has_sequences = len(getattr(data if kind is None else kind, "dynamic_axes", None) or ()) > 1
     if isinstance(data, Sequence):
         data = list(data)
     first = data[0] if isinstance(data, list) and data else data

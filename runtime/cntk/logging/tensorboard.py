@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import time
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from cntk._extras import extra
-from cntk.logging.graph import depth_first_search
+from cntk.logging.graph import depth_first_search, kind_of
 from cntk.logging.writer import NEVER, ProgressWriter, Span, average
+from cntk.variables import Variable
 
 
 class TensorBoardProgressWriter(ProgressWriter):
@@ -24,39 +27,44 @@ class TensorBoardProgressWriter(ProgressWriter):
     ) -> None:
         super().__init__(NEVER if freq is None else freq)
         self.closed = False
-        self._events = None if rank else extra("tensorboardX", "logging").FileWriter(os.fspath(log_dir))
-        if self._events and model is not None:
-            event = extra("tensorboardX.proto.event_pb2", "logging").Event
-            self._events.add_event(event(graph_def=_graph_of(model).SerializeToString()))
+        self._events: Any = None
+        if not rank:
+            self._library = extra("tensorboardX", "logging")
+            os.makedirs(log_dir, exist_ok=True)
+            # The library's usual writer works in a thread, and loses the last events of a script that never closes it.
+            prefix = os.path.join(os.path.abspath(log_dir), "events")
+            self._events = self._library.event_file_writer.EventsWriter(prefix, f".{uuid.uuid4().hex[:8]}")
+            if model is not None:
+                self._write(graph_def=_graph_of(model, self._library.proto.graph_pb2.GraphDef()).SerializeToString())
 
-    def _open_events(self) -> Any:
+    def _is_writing(self) -> bool:
         if self.closed:
             raise RuntimeError("the TensorBoardProgressWriter is closed")
-        return self._events
+        return self._events is not None
+
+    def _write(self, **fields: Any) -> None:
+        self._events.write_event(self._library.proto.event_pb2.Event(wall_time=time.time(), **fields))
+        self._events.flush()
 
     def write_value(self, name: str, value: float, step: int) -> None:
-        if events := self._open_events():
-            # Not through tensorboardX's `scalar`, which replaces the spaces in a name.
-            summary = extra("tensorboardX.summary", "logging").Summary
-            events.add_summary(summary(value=[{"tag": str(name), "simple_value": float(value)}]), int(step))
+        if self._is_writing():
+            self._write(step=int(step), summary={"value": [{"tag": str(name), "simple_value": float(value)}]})
 
     def write_image(self, name: str, data: Mapping[Any, Any], step: int) -> None:
         """Each value of `data` is a batch of images, [batch, channels, height, width], with pixels from 0 to 255."""
-        if events := self._open_events():
-            image = extra("tensorboardX.summary", "logging").image
-            images = [each for batch in data.values() for each in np.reshape(batch, (-1, *np.shape(batch)[-3:]))]
-            for number, pixels in enumerate(images):
-                rgb = pixels.clip(0, 255).astype(np.uint8)[2::-1]  # CNTK's channels are blue, green, red.
-                events.add_summary(image(f"{name}/image/{number}", rgb), int(step))
+        if self._is_writing():
+            for batch in map(np.asarray, data.values()):
+                for number, pixels in enumerate(batch.reshape(-1, *batch.shape[-3:])):
+                    rgb = pixels.clip(0, 255).astype(np.uint8)[2::-1]  # CNTK's channels are blue, green, red.
+                    self._write(step=int(step), summary=self._library.summary.image(f"{name}/image/{number}", rgb))
 
     def flush(self) -> None:
-        if events := self._open_events():
-            # Only closing waits for the thread that writes. Reopening starts another file, which TensorBoard joins.
-            events.flush()
+        """Every event is in the file already."""
+        self._is_writing()
 
     def close(self) -> None:
-        if events := self._open_events():
-            events.close()
+        if self._is_writing():
+            self._events.close()
             self.closed = True
 
     def on_write_training_update(
@@ -86,15 +94,14 @@ class TensorBoardProgressWriter(ProgressWriter):
             self.write_value("summary/test_avg_metric", average(aggregate_metric, samples), summaries)
 
 
-def _graph_of(model: Any) -> Any:
+def _graph_of(model: Any, graph: Any) -> Any:
     def name(node: Any) -> str:
-        node = getattr(node, "owner", None) or node
+        node = node.owner if isinstance(node, Variable) and node.is_output else node
         return f"{node.name}/{node.uid}" if node.name else str(node.uid)
 
-    graph = extra("tensorboardX.proto.graph_pb2", "logging").GraphDef()
     for node in depth_first_search(model, lambda _: True):
-        if hasattr(node, "op_name"):
-            graph.node.add(name=name(node), op=node.op_name, input=map(name, node.root_function.inputs))
+        if isinstance(node, Variable):
+            graph.node.add(name=name(node), op=kind_of(node))
         else:
-            graph.node.add(name=name(node), op=type(node).__name__)
+            graph.node.add(name=name(node), op=node.op_name, input=map(name, node.root_function.inputs))
     return graph
