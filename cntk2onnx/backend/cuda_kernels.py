@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
+from itertools import cycle
 
 import onnx
 
@@ -44,12 +45,17 @@ _SOME_TYPES = {
     "ReduceMax ReduceMin TopK": f"{_FLOATS} int8 uint8 int32 int64",
     "Where": f"{_FLOATS} uint8 int32 int64",
 }
+_ACTIVATIONS = {"LSTM": ("sigmoid", "tanh", "tanh"), "GRU": ("sigmoid", "tanh"), "RNN": ("tanh",)}
 _UNIVERSAL = frozenset(_ANY_TYPE.split())
 _TYPES = {op: frozenset(types.split()) for ops, types in _SOME_TYPES.items() for op in ops.split()}
 
 
 def nodes_without_kernel(model: onnx.ModelProto) -> Counter[tuple[str, str]]:
-    """How many nodes of each op and element type, in functions, loop bodies and branches too."""
+    """How many nodes of each op and element type, in functions, loop bodies and branches too.
+
+    Where a setting is the cause, it follows the op, as in "LSTM with peepholes". Arithmetic on sizes is not counted:
+    the provider keeps it on the CPU by choice, since that is where sizes are.
+    """
     flat = without_weights(model)
     try:
         inline_functions(flat)
@@ -68,4 +74,25 @@ def nodes_without_kernel(model: onnx.ModelProto) -> Counter[tuple[str, str]]:
             dtype = dtype_name(types.get(operands[0], 0) if operands else 0)
             if op not in _UNIVERSAL and (op not in _TYPES or (dtype and dtype not in _TYPES[op])):
                 found[op, dtype or "?"] += 1
+            elif setting := _setting_that_needs_cpu(node):
+                found[f"{op} with {setting}", dtype or "?"] += 1
     return found
+
+
+def _setting_that_needs_cpu(node: onnx.NodeProto) -> str | None:
+    """The provider turns these nodes down although it has a kernel for their op, because cuDNN lacks the setting."""
+    if node.op_type not in (*_ACTIVATIONS, "ConvTranspose"):
+        return None
+    given = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    if node.op_type == "ConvTranspose":
+        pads = given.get("pads", [])
+        return "unequal pads" if pads[: len(pads) // 2] != pads[len(pads) // 2 :] else None
+    activations = [name.decode(errors="replace").lower() for name in given.get("activations", [])]
+    settings = {
+        "these activations": any(a != b for a, b in zip(activations, cycle(_ACTIVATIONS[node.op_type]))),
+        **{key: key in given for key in ("clip", "activation_alpha", "activation_beta")},
+        "input_forget": given.get("input_forget"),
+        "peepholes": node.op_type == "LSTM" and any(node.input[7:]),
+        "linear_before_reset=0": node.op_type == "GRU" and not given.get("linear_before_reset"),
+    }
+    return next((setting for setting, is_used in settings.items() if is_used), None)

@@ -29,12 +29,14 @@ class Target:
     """Whether the file keeps to the ops of `opset` in the forms that every runtime computes correctly."""
     cpu_kernels: bool = False
     """Whether the graph may be shaped around ONNX Runtime's CPU kernels, as `costs` advise."""
+    cuda_kernels: bool = False
+    """Whether the graph avoids the ops and attributes for which ONNX Runtime's CUDA provider falls back on the CPU."""
     precision: Precision = "full"
     costs: Costs = field(default_factory=Costs)
 
 
 ONNXRUNTIME = Target("onnxruntime", cpu_kernels=True)
-CUDA = Target("cuda")
+CUDA = Target("cuda", cuda_kernels=True)
 PORTABLE = Target(
     "portable", 15, functions=False, control_flow=frozenset({"Scan"}), ragged=False, assertions=False, any_runtime=True
 )
