@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 from scipy import stats
 
 from cntk2onnx_custom_ops import SAMPLING
@@ -144,13 +144,13 @@ def draw(name, weights, count):
 @pytest.mark.parametrize("name", ["Sample", "SampleDistinct", "Frequency", "FrequencyDistinct"])
 def test_unusable_weights_fail_the_run(name):
     for weight in [-1e-30, np.nan, np.inf]:
-        with pytest.raises(Fail, match="weights_must_be_finite_and_not_negative"):
+        with pytest.raises((Fail, RuntimeException), match="weights_must_be_finite_and_not_negative"):
             draw(name, [1, 2, 3, weight], 2)
-    with pytest.raises(Fail, match="too_few_classes_have_weight"):
+    with pytest.raises((Fail, RuntimeException), match="too_few_classes_have_weight"):
         draw(name, np.zeros(4), 2)
 
 
 @pytest.mark.parametrize("name", ["SampleDistinct", "FrequencyDistinct"])
 def test_classes_without_weight_do_not_count(name):
-    with pytest.raises(Fail, match="too_few_classes_have_weight"):
+    with pytest.raises((Fail, RuntimeException), match="too_few_classes_have_weight"):
         draw(name, WEIGHTS, 6)

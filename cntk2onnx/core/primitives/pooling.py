@@ -25,7 +25,7 @@ from cntk2onnx.core.node import (
 from cntk2onnx.core.primitives.convolution import convolve_transposed
 from cntk2onnx.core.primitives.index import LastWriter, argmax, scatter_along, take, take_along
 from cntk2onnx.core.primitives.math import cast, equal, greater_equal, masked, maximum, minimum, modulo, where
-from cntk2onnx.core.primitives.move import arange, broadcast, full, reshape, unsqueeze
+from cntk2onnx.core.primitives.move import Pad, arange, broadcast, full, reshape, unsqueeze
 from cntk2onnx.core.primitives.reduce import reduce_max, reduce_mean, reduce_sum
 from cntk2onnx.core.primitives.windows import (
     MAX_IMAGE_RANK,
@@ -120,7 +120,9 @@ class AveragePool(_Pool):
         if op.target.any_runtime and self.include_padding and bare != self.windows:  # OpenCV 4 never counts padding.
             return AveragePool(bare, include_padding=False)(with_margins(x, self.windows))
         if self.has_kernel and x.dtype != FLOAT64:
-            return op.AveragePool(x, count_include_pad=int(self.include_padding), **onnx_attributes(self.windows))
+            # Before 1.32, ONNX Runtime merges a Pad into the pool even if that makes the padding too wide to load.
+            image = op.unfused(x, x.rank) if isinstance(x.primitive, Pad) else x
+            return op.AveragePool(image, count_include_pad=int(self.include_padding), **onnx_attributes(self.windows))
         return reshape(reduce_sum(patches(x, self.windows), 2), y.shape) / self.divisor(x)
 
 

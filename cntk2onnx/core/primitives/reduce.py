@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cntk2onnx.core.node import (
+    FLOAT64,
     INT64,
     Array,
     Gradients,
@@ -29,6 +30,7 @@ from cntk2onnx.core.primitives.math import (
     cast,
     equal,
     exp,
+    greater,
     guarded_reciprocal,
     log,
     masked,
@@ -213,8 +215,17 @@ class MatMul(Primitive):
         return matmul(g, swap_last(b)), matmul(swap_last(left), right)
 
     def emit(self, op: Emitter, y: Node, a: Node, b: Node) -> Emitted:
+        is_transposed = [isinstance(x.primitive, Transpose) for x in (a, b)]
+        if y.dtype == FLOAT64 and (any(is_transposed) or not op.target.any_runtime):
+            # ONNX Runtime 1.23 merges a Transpose into a MatMul, even past a plain Reshape, and then has no double
+            # kernel for the result. It leaves a Flatten where it is.
+            kept_apart = (op.Reshape(op.Flatten(x), op.Shape(x), allowzero=1) if x.array is None else x for x in (a, b))
+            return op.MatMul(*kept_apart)
+        if op.target.cpu_kernels and a.rank > 2 and any(is_transposed) and not isinstance(a.shape[-1], int):
+            # Before 1.32, that merged product zeroes only the first matrix of a stack when it sums over nothing.
+            return op.Where(greater(as_node(a.shape[-1]), 0), op.MatMul(a, b), constant(np.zeros((), y.dtype)))
         wide = b.rank == 2 and isinstance(b.shape[1], int) and b.shape[1] >= op.target.costs.wide_product
-        if op.target.cpu_kernels and wide and isinstance(a.primitive, Transpose):
+        if op.target.cpu_kernels and wide and is_transposed[0]:
             return op.MatMul(op.unfused(a, a.rank), b)
         return op.MatMul(a, b)
 

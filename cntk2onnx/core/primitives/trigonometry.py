@@ -1,4 +1,4 @@
-"""Trigonometric and hyperbolic primitives. ONNX Runtime has double or CUDA kernels only for Sin, Cos and Tanh."""
+"""Trigonometric and hyperbolic primitives. Most lack a kernel for doubles and on CUDA, and have a formula instead."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from cntk2onnx.core.primitives.math import (
 )
 
 if TYPE_CHECKING:
-    from cntk2onnx.core.emit import Emitted
+    from cntk2onnx.core.emit import Emitted, Emitter
 
 _RIGHT_ANGLE_TANGENT = 1e18
 """From here on, the angle rounds to a right one even in a double."""
@@ -34,6 +34,14 @@ _RIGHT_ANGLE_TANGENT = 1e18
 def _or_else(op_type: str, formula: Callable[[Node], Node]) -> Callable[..., Emitted]:
     """The op where it has a kernel, and otherwise the formula."""
     return lambda op, x: formula(x) if x.dtype == FLOAT64 or op.target.cuda_kernels else op.node(op_type, [x])[0]
+
+
+def _cos(op: Emitter, x: Node) -> Emitted:
+    if x.dtype != FLOAT64:
+        return op.Cos(x)
+    # ONNX Runtime 1.23 has no double Cos. Near a zero, the quotient keeps digits that the difference loses.
+    half = sin(x / 2)
+    return where(greater(absolute(sin(x)), 0.5), sin(2 * x) / (2 * sin(x)), 1 - 2 * half * half)
 
 
 def _atan(x: Node) -> Node:
@@ -53,7 +61,7 @@ def _asinh(x: Node) -> Node:
 
 
 sin: Elementwise = Elementwise("Sin", np.sin, lambda g, y, x: (g * cos(x),))
-cos: Elementwise = Elementwise("Cos", np.cos, lambda g, y, x: (-g * sin(x),))
+cos: Elementwise = Elementwise(_cos, np.cos, lambda g, y, x: (-g * sin(x),))
 tan = Elementwise(_or_else("Tan", lambda x: sin(x) / cos(x)), np.tan, lambda g, y, x: (g * (1 + y * y),))
 atan: Elementwise = Elementwise(_or_else("Atan", _atan), np.arctan, lambda g, y, x: (g / (1 + x * x),))
 asin = Elementwise(
