@@ -4,6 +4,7 @@ Run under CNTK 2.7, whose Python is 3.6, this file records their values for the 
 """
 
 import os
+import sys
 
 import numpy as np
 
@@ -132,13 +133,15 @@ def evaluate(graph):
     """Each output as one array, with its sequences end to end."""
     data = {}
     for x in graph.arguments:
-        batches = [wave((n, *x.shape), ord(x.name[0]) + n) for n in (3, 2, 4)]
+        batches = [wave((n, *x.shape), ord(x.name[0]) + n).astype(x.dtype) for n in (3, 2, 4)]
         data[x] = batches if len(x.dynamic_axes) == 2 else batches[0]
     results = graph.forward(data, graph.outputs)[1]
     return [np.concatenate(results[y]) if len(y.dynamic_axes) == 2 else results[y] for y in graph.outputs]
 
 
 def record(C):
+    if getattr(C, "IS_CNTK2ONNX", False):
+        sys.exit("expected values come from Microsoft's CNTK, and this is cntk2onnx's own cntk package")
     values = {}
     for name, build in graphs(C).items():
         values.update((f"{name} {i}", value) for i, value in enumerate(evaluate(build())))

@@ -23,7 +23,8 @@ def model():
 
 def test_names_inside_blocks_need_a_depth(model):
     assert model.find_by_name("active") is None
-    assert [f.op_name for f in model.find_all_with_name("active", depth=1)] == ["ReLU", "ReLU"]
+    assert [f.op_name for f in model.find_all_with_name("active", depth=-1)] == ["ReLU", "ReLU"]
+    assert model.find_by_name("active", depth=1) == model.second.active  # The last block uses the one level up.
     assert model.find_by_name("x") == model.arguments[0]
     assert (model.first.W.value[0, 0], model.W.value[0, 0]) == (2, 3)
     assert [y.name for y in C.logging.get_node_outputs(model)] == ["second", "first"]
