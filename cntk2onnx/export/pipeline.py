@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx
 
+from cntk2onnx.backend.loops.blocks import lay_out_blocks
 from cntk2onnx.backend.loops.schedule import schedule_loops
 from cntk2onnx.backend.onnx_file import inline_functions
 from cntk2onnx.backend.serialize import to_onnx
@@ -18,6 +19,7 @@ from cntk2onnx.export.choice import choose
 from cntk2onnx.export.interface import build_interface
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.roles import Roles
+from cntk2onnx.export.state import make_state_explicit
 from cntk2onnx.graph.model import GraphFunction, GraphVariable
 from cntk2onnx.lowering.ops.user import ways_out
 from cntk2onnx.lowering.translation import Translation
@@ -61,6 +63,7 @@ def export(
     selection, roles = choose(root, options, carried)
 
     translation = Translation(selection)
+    options = replace(options, batch_size=translation.batch_size(options.batch_size))
     translation.give_out_state()
 
     passes = partial(run_passes, target=target, optimize=options.optimize, training=selection.training)
@@ -68,7 +71,11 @@ def export(
     derive(translation)
     translation.boundary.transform(partial(passes, stage="after gradients"))
 
+    if not target.ragged:
+        make_state_explicit(translation.boundary)
     interface = build_interface(translation.boundary, options, mixes_batch=translation.mixes_batch)
+    target = interface.target
+    interface.transform(partial(lay_out_blocks, target=target, fuse=options.optimize, fixed=interface.fixed))
     interface.transform(partial(schedule_loops, target=target, fuse=options.optimize))
 
     calls = list(python_calls(port.node for port in interface.outputs))
@@ -76,7 +83,7 @@ def export(
         raise _only_in_python(calls)
     model = to_onnx(interface.inputs, interface.outputs, interface.sizes, target)
     model.metadata_props.add(key=METADATA_KEY, value=interface.signature.to_json())
-    if not target.functions:
+    if not target.functions and not target.any_runtime:
         inline_functions(model)
     return Export(model, translation, roles, calls)
 

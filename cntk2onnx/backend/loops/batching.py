@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnx import helper
 
 from cntk2onnx.backend.loops.segments import Segments
-from cntk2onnx.backend.loops.steppers import Segment, Stepper
+from cntk2onnx.backend.loops.steppers import Segment, Stepper, merged
 from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitter, tensor_type
 from cntk2onnx.core.loop import Loop
@@ -34,7 +34,7 @@ class Batching:
         segment = Segment(
             loop.frames, loop.lengths.shape[0], scanned, stepper.per_sequence, loop.initials, loop.reverse
         )
-        states, values = stepper.run(op, segment)
+        states, values = stepper.run(segment)
         return [*(states[i] for i in self.finals), *(reshape(x, (loop.frames, *x.shape[2:])) for x in values)]
 
     @property
@@ -55,9 +55,9 @@ class Batching:
         segment = Segment(steps, batch, scanned, stepper.per_sequence, loop.initials)
         if stepper.heeds_lengths:
             segment = replace(segment, reverse=loop.reverse, lengths=loop.lengths)
-        states, values = stepper.run(op, segment)
+        states, values = stepper.run(segment)
         cells = pack(unsqueeze(arange(batch), 1) + times * batch, loop.lengths, loop.frames)
-        return [*(states[i] for i in self.finals), *(take(_merged(x), cells) for x in values)]
+        return [*(states[i] for i in self.finals), *(take(merged(x), cells) for x in values)]
 
     def ragged(self, op: Emitter) -> list[Node]:
         """A Loop over segments of ever fewer rows, so that next to no padding is computed."""
@@ -80,10 +80,10 @@ class Batching:
         segment = Segment(steps, rows, scanned, running, [narrow(x, 0, 0, rows) for x in states])
         if self.finals and self.spare_frames:
             segment = replace(segment, lengths=minimum(narrow(lengths, 0, 0, rows) - begin, steps))
-        after, values = stepper.run(body, segment)
+        after, values = stepper.run(segment)
         for i in self.finals:  # The sequences that have ended keep their rows.
             after[i] = concat([after[i], narrow(states[i], 0, rows, batch - rows)], 0)
-        pieces, grown = [_merged(x) for x in values], []
+        pieces, grown = [merged(x) for x in values], []
         for piece in pieces:
             kind = helper.make_sequence_type_proto(tensor_type(piece.dtype, piece.shape))
             grown.append((body.SequenceInsert(body.argument(kind), piece), kind))
@@ -102,8 +102,3 @@ class Batching:
         ]
         cells = segments.cell_of_frame(loop.frames, reverse=loop.reverse)
         return [*(take(x, segments.row_of_sequence) for x in finals), *(take(x, cells) for x in joined)]
-
-
-def _merged(x: Node) -> Node:
-    """[steps, rows, ...] to [steps * rows, ...]."""
-    return reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))

@@ -1,25 +1,19 @@
-"""Recognises loops that compute the equations of ONNX's LSTM, GRU or RNN, and runs them on those kernels."""
+"""Recognises loops that compute the equations of ONNX's LSTM, GRU or RNN."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
-from typing import Any
 
 import numpy as np
 
-from cntk2onnx.backend.loops.affine import Affine, AffineReader, Polynomial, as_dense, polynomial, unwrapped, width
-from cntk2onnx.backend.loops.steppers import Segment
-from cntk2onnx.core.costs import Costs
-from cntk2onnx.core.emit import Emitter
+from cntk2onnx.backend.loops.affine import Affine, AffineReader, Polynomial, polynomial, unwrapped, width
 from cntk2onnx.core.loop import Loop
-from cntk2onnx.core.node import FLOAT64, Array, Node, Primitive, constant, loop_body
+from cntk2onnx.core.node import FLOAT64, Array, Node, Primitive, loop_body
 from cntk2onnx.core.primitives.math import multiply, relu, sigmoid, tanh
-from cntk2onnx.core.primitives.move import broadcast, concat, is_full_of, reshape
 
 _ACTIVATIONS: dict[Primitive, str] = {tanh: "Tanh", relu: "Relu", sigmoid: "Sigmoid"}
-_SMALL_MATRIX = 256 * 256
 
 
 @dataclass
@@ -29,93 +23,43 @@ class Equations:
     """Which of the loop's carries are the hidden state and, for an LSTM, the cell state."""
     gates: list[Affine]
     """In ONNX's order. The only term that depends on a carry is a matrix for the hidden state."""
-    attributes: dict[str, Any]
+    activations: tuple[str, ...]
+    resets_last: bool = False
+    """Whether a GRU's reset gate scales the product with the hidden state, as in cuDNN, and not the state itself."""
     recurrent_bias: Array | None = None
     peepholes: list[Array] = field(default_factory=list)
 
 
-class CellStepper:
-    heeds_lengths = True
-
-    def __init__(self, loop: Loop, equations: Equations, wanted: Sequence[Node], costs: Costs) -> None:
-        self._loop, self._equations, self._wanted = loop, equations, wanted
-        hidden, gates = loop.carries[equations.carries[0]], equations.gates
-        size = len(gates[0].bias)
-        sources = list(dict.fromkeys(x for gate in gates for x in gate.terms if x is not hidden))
-
-        def stacked(xs: Sequence[Node]) -> Array:
-            blocks = [[gate.terms.get(x, np.zeros((width(x) or 0, size), np.float32)) for x in xs] for gate in gates]
-            return np.block([[as_dense(weight).T for weight in row] for row in blocks])
-
-        recurrent_bias = np.zeros((len(gates), size))
-        if equations.recurrent_bias is not None:
-            recurrent_bias[-1] = equations.recurrent_bias
-        arrays = {
-            "W": stacked(sources),
-            "R": stacked([hidden]),
-            "B": np.concatenate([*(gate.bias for gate in gates), *recurrent_bias]),
-        }
-        if any(weight.any() for weight in equations.peepholes):
-            arrays["P"] = np.concatenate(equations.peepholes)
-        self._weights = {
-            key: constant(a[None], hidden.dtype, f"{equations.op_type}_{key}") for key, a in arrays.items()
-        }
-        self.op_type, self.size = equations.op_type, size
-        products = sum(w.size for gate in gates for x, w in gate.terms.items() if w.ndim == 2 and x is not hidden)
-        self.wasted: int = arrays["W"].size - products
-        """Multiply-adds for each frame that only pass on an input which is at the gates already."""
-        self.frame_cost: int | None = arrays["W"].size + arrays["R"].size + costs.cell_activations * size
-        rows = [broadcast(reshape(x, (x.shape[0], width(x) or 0)), (loop.frames, width(x) or 0)) for x in sources]
-        self.scanned = [concat(rows, 1)]
-        self.per_sequence: list[Node] = []
-        self.shared: list[Node] = []
-
-    def run(self, op: Emitter, segment: Segment) -> tuple[list[Node], list[Node]]:
-        order, weights, dtype = self._equations.carries, self._weights, segment.states[0].dtype
-        shape = (1, segment.rows, self.size)
-        states = [None if is_full_of(segment.states[i], 0) else reshape(segment.states[i], shape) for i in order]
-        every, *finals = op.node(
-            self.op_type,
-            [
-                segment.scanned[0],
-                op.local(weights["W"]),
-                op.local(weights["R"]),
-                weights["B"],
-                segment.lengths and op.cast(segment.lengths, np.dtype(np.int32)),
-                *states,
-                *([weights["P"]] if "P" in weights else []),
-            ],
-            outputs=1 + len(order),
-            hidden_size=self.size,
-            direction="reverse" if segment.reverse else "forward",
-            **self._equations.attributes,
-        )
-        after = [reshape(op.wrap(finals[order.index(i)], dtype, shape), x.shape) for i, x in enumerate(segment.states)]
-        hidden = op.wrap(every, dtype, (segment.steps, *shape))
-        return after, [reshape(hidden, (segment.steps, segment.rows, *x.shape[1:])) for x in self._wanted]
-
-
 @np.errstate(all="ignore")  # Weights may be infinite.
-def fuse_cell(loop: Loop, wanted: Sequence[Node], costs: Costs) -> CellStepper | None:
+def recognise_cell(loop: Loop, wanted: Sequence[Node]) -> Equations | None:
+    """The loop's equations, if a kernel has them, and gives all that is `wanted` at every step."""
     size = width(loop.carries[0])
     if size is None or any(c.dtype.kind != "f" or c.dtype == FLOAT64 or width(c) != size for c in loop.carries):
         return None  # ONNX Runtime has no cells in double.
     if any(width(node) is None for node in loop_body(loop.updates)):
         return None
     weights = {x: x.array.size for node in loop_body(loop.updates) for x in node.inputs if x.array is not None}
-    if size * size > _SMALL_MATRIX + sum(weights.values()):
-        return None  # An elementwise recurrence, which the kernels would need spelt out as a diagonal matrix.
+    if size * size > sum(weights.values()):
+        return None  # It has no matrix for its state, and reading its equations could take a lot of memory.
     for equations in (*_lstm(loop), *_gru(loop), *_rnn(loop)):
-        hidden = equations.carries[0]
-        sources = {x for gate in equations.gates for x in gate.terms} - {loop.carries[hidden]}
-        if (
-            sources
-            and not any(x.in_loop for x in sources)
-            and all(len(gate.bias) == size for gate in equations.gates)
-            and all(unwrapped(x) is unwrapped(loop.updates[hidden]) for x in wanted)
-        ):
-            return CellStepper(loop, equations, wanted, costs)
+        shown = unwrapped(loop.updates[equations.carries[0]])
+        if _suits_kernel(equations, loop.carries[equations.carries[0]]) and all(unwrapped(x) is shown for x in wanted):
+            return equations
     return None
+
+
+def _suits_kernel(equations: Equations, hidden: Node) -> bool:
+    gates, size = equations.gates, width(hidden)
+    sources = {x for gate in gates for x in gate.terms} - {hidden}
+    if not sources or any(x.in_loop for x in sources) or any(len(gate.bias) != size for gate in gates):
+        return False
+    # An elementwise recurrence would have to be spelt out as a diagonal matrix, and would then spread NaN.
+    recurrent = [gate.terms[hidden] for gate in gates if hidden in gate.terms]
+    if not recurrent or not all(weight.ndim == 2 or size == 1 for weight in recurrent):
+        return False
+    # The kernels turn the NaN that such weights make into numbers.
+    arrays = [*(a for gate in gates for a in (gate.bias, *gate.terms.values())), *equations.peepholes]
+    return all(np.isfinite(a).all() for a in (*arrays, equations.recurrent_bias) if a is not None)
 
 
 def _product(*factors: Node) -> frozenset[Node]:
@@ -142,7 +86,9 @@ def _without(form: Affine, source: Node) -> Affine:
 
 
 def _lstm(loop: Loop) -> Iterator[Equations]:
-    for hidden, cell in permutations(range(2)) if len(loop.carries) == 2 else ():
+    if len(loop.carries) != 2:
+        return
+    for hidden, cell in permutations(range(2)):
         old, new = loop.carries[cell], unwrapped(loop.updates[cell])
         reader, shown, kept = AffineReader([new]), polynomial(loop.updates[hidden]), polynomial(new)
         for output, squashed in permutations(_in_order(loop, _activations(shown)), 2):
@@ -157,24 +103,25 @@ def _lstm(loop: Loop) -> Iterator[Equations]:
                 pairs = list(zip(gates, (old, new, old), strict=True))
                 peepholes = [gate.terms.get(source, np.zeros_like(gate.bias)) for gate, source in pairs]
                 if output.primitive is sigmoid and all(weight.ndim == 1 for weight in peepholes):
-                    activations = ["Sigmoid", _ACTIVATIONS[content.primitive], _ACTIVATIONS[squashed.primitive]]
+                    activations = "Sigmoid", _ACTIVATIONS[content.primitive], _ACTIVATIONS[squashed.primitive]
                     gates = [*(_without(*pair) for pair in pairs), _argument(reader, content)]
-                    yield Equations("LSTM", [hidden, cell], gates, {"activations": activations}, peepholes=peepholes)
+                    yield Equations("LSTM", [hidden, cell], gates, activations, peepholes=peepholes)
 
 
 def _mixtures(loop: Loop, equation: Polynomial, old: Node) -> Iterator[tuple[Node, int, Node, int, Node]]:
     """Reads `write * content + keep * old`. A gate of sign -1 stands for 1 - gate, the sigmoid of the negation."""
     nodes = _in_order(loop, _activations(equation))
-    for gate, content in permutations(nodes, 2) if len(nodes) == 2 else ():
-        if gate.primitive is sigmoid:
+    if len(nodes) == 2:
+        for gate, content in (pair for pair in permutations(nodes) if pair[0].primitive is sigmoid):
             if equation == {_product(content): 1, _product(gate, content): -1, _product(gate, old): 1}:
                 yield gate, -1, gate, 1, content
             if equation == {_product(old): 1, _product(gate, old): -1, _product(gate, content): 1}:
                 yield gate, 1, gate, -1, content
-    for write, keep, content in permutations(nodes) if len(nodes) == 3 else ():
-        gated = write.primitive is sigmoid and keep.primitive is sigmoid
-        if gated and equation == {_product(write, content): 1, _product(keep, old): 1}:
-            yield write, 1, keep, 1, content
+    if len(nodes) == 3:
+        for write, keep, content in permutations(nodes):
+            gated = write.primitive is sigmoid and keep.primitive is sigmoid
+            if gated and equation == {_product(write, content): 1, _product(keep, old): 1}:
+                yield write, 1, keep, 1, content
 
 
 def _gru(loop: Loop) -> Iterator[Equations]:
@@ -199,17 +146,12 @@ def _gru(loop: Loop) -> Iterator[Equations]:
             else:
                 continue
             last = Affine(_without(candidate, gated[0]).terms | {hidden: weight}, candidate.bias)
-            attributes = {
-                "activations": ["Sigmoid", _ACTIVATIONS[content.primitive]],
-                "linear_before_reset": int(reset_last),
-            }
-            yield Equations(
-                "GRU", [0], [_argument(reader, keep, sign), _argument(reader, reset), last], attributes, bias
-            )
+            gates = [_argument(reader, keep, sign), _argument(reader, reset), last]
+            yield Equations("GRU", [0], gates, ("Sigmoid", _ACTIVATIONS[content.primitive]), reset_last, bias)
 
 
 def _rnn(loop: Loop) -> Iterator[Equations]:
     update = unwrapped(loop.updates[0])
     if len(loop.carries) == 1 and update.in_loop and update.primitive in _ACTIVATIONS:
         gate = _argument(AffineReader(), update)
-        yield Equations("RNN", [0], [gate], {"activations": [_ACTIVATIONS[update.primitive]]})
+        yield Equations("RNN", [0], [gate], (_ACTIVATIONS[update.primitive],))

@@ -2,27 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import TypeGuard
 
 from cntk2onnx.backend.loops.batching import Batching
-from cntk2onnx.backend.loops.cells import CellStepper, fuse_cell
+from cntk2onnx.backend.loops.cells import recognise_cell
+from cntk2onnx.backend.loops.kernels import CellStepper
+from cntk2onnx.backend.loops.missing import all_finite, mark_packed, one_if_usable, swallows_nan
 from cntk2onnx.backend.loops.steppers import ScanStepper, Stepper
 from cntk2onnx.backend.loops.tables import TABLE_BRANCH, TableStepper, tabulate
 from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Branch, Emitter
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.node import INT64, Node, as_node
-from cntk2onnx.core.primitives.math import equal, greater, less, logical_and, minimum
+from cntk2onnx.core.primitives.math import cast, equal, greater, less, logical_and, minimum
 from cntk2onnx.core.primitives.move import reshape
 from cntk2onnx.core.primitives.reduce import reduce_min
 from cntk2onnx.core.primitives.sequences import longest
+from cntk2onnx.core.target import Target
+
+_MOST_WASTED = 2**26
+"""The most cells of identity and zeros that a kernel's weights may hold once they are loaded."""
 
 
 def _lead(cell: CellStepper, costs: Costs) -> int:
     """What the kernel saves over a Scan on each row."""
-    return (costs.lstm_lead * cell.size if cell.op_type == "LSTM" else 0) - cell.wasted
+    return (costs.lstm_lead * cell.size if cell.kernel.op_type == "LSTM" else 0) - cell.wasted
+
+
+def fuse_cell(loop: Loop, wanted: Sequence[Node], target: Target) -> CellStepper | None:
+    """The loop on a kernel, if the target has a good one for it."""
+    equations = recognise_cell(loop, wanted)
+    if equations is None:
+        return None
+    cell, costs = CellStepper(loop, equations, wanted, target.costs), target.costs
+    if cell.needs_identity and (target.any_runtime or target.precision != "full"):
+        return None  # These take only weights that are stored as they are used.
+    if target.precision == "int8" and cell.recurrent_weights >= costs.int8_cell:
+        return None
+    if target.cpu_kernels:
+        return cell if _lead(cell, costs) >= -costs.scan_step else None
+    # Other runtimes ignore peepholes or activations, and the CUDA provider leaves such cells to the CPU.
+    plain = cell.kernel.is_usual and not cell.has_peepholes and cell.wasted <= _MOST_WASTED
+    in_cudnn = cell.kernel.op_type != "GRU" or cell.kernel.resets_last
+    return cell if plain and (target.any_runtime or in_cudnn) else None
+
+
+def suits_batches(cell: CellStepper, target: Target) -> bool:
+    """Whether the kernel also beats a Scan on several sequences at once."""
+    if not target.cpu_kernels or target.precision == "int8":
+        return True
+    # The RNN kernel's activation is not vectorised, which costs a batch more than the steps of a Scan do.
+    costs = target.costs
+    return cell.kernel.op_type != "RNN" and _lead(cell, costs) * costs.typical_rows >= -costs.scan_step
 
 
 @dataclass(frozen=True)
@@ -38,16 +72,19 @@ class Plan:
 
     @staticmethod
     def of(
-        loop: Loop, wanted: Sequence[Node], finals: Sequence[int], costs: Costs, *, fuse: bool, tables: bool
+        loop: Loop, wanted: Sequence[Node], finals: Sequence[int], target: Target, *, fuse: bool, tables: bool
     ) -> Plan:
-        cell, scan = fuse_cell(loop, wanted, costs) if fuse else None, ScanStepper(loop, wanted, costs)
+        costs, exact = target.costs, target.precision == "full"
+        cell, scan = fuse_cell(loop, wanted, target) if fuse else None, ScanStepper(loop, wanted, costs)
         table = tabulate(scan, costs) if tables else None
-        if cell is None or (lead := _lead(cell, costs)) < -costs.scan_step:
+        # With rounded weights, a second way to run the loop would make results depend on the batch.
+        if cell is None or not (exact or suits_batches(cell, target)):
             return Plan(loop, finals, costs, scan, scan, table, 1)
-        # The RNN kernel's activation is not vectorised, which costs a batch more than the steps of a Scan do.
-        if cell.op_type == "RNN" or lead * costs.typical_rows < -costs.scan_step:
+        if not suits_batches(cell, target):
+            cell.beside_scan = True
             return Plan(loop, finals, costs, cell, scan, table, 1)
-        if table and table.saved > lead:
+        if exact and table and table.saved > (lead := _lead(cell, costs)):
+            cell.beside_scan = True
             return Plan(loop, finals, costs, cell, cell, table, costs.scan_step // (table.saved - lead) + 1)
         return Plan(loop, finals, costs, cell, cell, None, 1)
 
@@ -67,6 +104,31 @@ def run_loops(op: Emitter, plans: Sequence[Plan]) -> Sequence[Node]:
     return _single_or(plans, partial(_tables_or, plans, several), op)
 
 
+def _swallowing(stepper: Stepper) -> TypeGuard[CellStepper]:
+    return isinstance(stepper, CellStepper) and swallows_nan(stepper)
+
+
+def _clean(steppers: Iterable[Stepper]) -> Node:
+    """Whether no kernel would meet a NaN. It is part of the conditions of the quick ways, which add no marks."""
+    return all_finite([stepper for stepper in steppers if _swallowing(stepper)])
+
+
+def _ragged(batchings: Sequence[Batching], op: Emitter) -> Sequence[Node]:
+    """The way that takes any data."""
+    results = [batching.ragged(op) for batching in batchings]
+    plain = [x for part in results for x in part]
+    for x in plain:
+        op.name(x)
+
+    def marked(_: Emitter) -> Iterator[Node]:
+        for batching, part in zip(batchings, results, strict=True):
+            stepper, count = batching.stepper, len(batching.finals)
+            yield from mark_packed(stepper, part[:count], part[count:], op.target) if _swallowing(stepper) else part
+
+    clean = _clean(batching.stepper for batching in batchings)
+    return op.choose(clean, lambda _: plain, lambda branch: list(marked(branch)))
+
+
 def _each(way: Callable[[Batching, Emitter], list[Node]], batchings: Sequence[Batching]) -> Branch:
     return lambda op: [result for batching in batchings for result in way(batching, op)]
 
@@ -76,7 +138,11 @@ def _single_or(plans: Sequence[Plan], otherwise: Branch, op: Emitter) -> Sequenc
     batch = as_node(loop.lengths.shape[0])
     # Counting the lengths, which one sequence has no other use for, keeps their check in every branch.
     count = batch if batch.array is not None else op.wrap(op.Size(loop.lengths), INT64, ())
-    single = logical_and(equal(count, 1), greater(as_node(loop.frames), 0))
+    cells = [plan.single for plan in plans if _swallowing(plan.single)]
+    if batch.array is None and (one := one_if_usable(cells)):
+        single = equal(cast(count, one.dtype), one)
+    else:
+        single = logical_and(logical_and(equal(count, 1), greater(as_node(loop.frames), 0)), all_finite(cells))
     return op.choose(single, _each(Batching.one_sequence, [plan.batching(plan.single) for plan in plans]), otherwise)
 
 
@@ -85,7 +151,7 @@ def _tables_or(plans: Sequence[Plan], otherwise: Branch, op: Emitter) -> Sequenc
     if not conditions:
         return otherwise(op)
     busy = greater(as_node(loop.frames), longest(loop.lengths) * max(plan.table_rows for plan in plans))
-    looking_up = _each(Batching.ragged, [plan.batching(plan.table or plan.several) for plan in plans])
+    looking_up = partial(_ragged, [plan.batching(plan.table or plan.several) for plan in plans])
     return op.choose(reduce(logical_and, conditions, busy), looking_up, otherwise, name=TABLE_BRANCH)
 
 
@@ -94,9 +160,9 @@ def _padded_or_ragged(batchings: Sequence[Batching], op: Emitter) -> Sequence[No
     batch = lengths.shape[0]
     spare_frames = min(each.spare_frames for each in batchings)
     if not spare_frames:
-        return _each(Batching.ragged, batchings)(op)
+        return _ragged(batchings, op)
     # On an empty sequence, the kernels give zeros instead of the initial state.
     none_empty = greater(reshape(reduce_min(lengths), ()), 0)
     cheap = less(longest(lengths) * batch - frames, spare_frames * minimum(batch, op.target.costs.sorting_segments))
-    padded, ragged = (_each(way, batchings) for way in (Batching.padded, Batching.ragged))
-    return op.choose(logical_and(cheap, none_empty), padded, ragged)
+    usable = logical_and(logical_and(cheap, none_empty), _clean(each.stepper for each in batchings))
+    return op.choose(usable, _each(Batching.padded, batchings), partial(_ragged, batchings))

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
+from cntk2onnx.backend.loops.scan import Scan
 from cntk2onnx.core.costs import Costs
-from cntk2onnx.core.emit import Emitter
-from cntk2onnx.core.loop import Loop
-from cntk2onnx.core.node import Dim, Node, as_node, loop_body, rebuild, size
-from cntk2onnx.core.primitives.math import Cast, Elementwise
-from cntk2onnx.core.primitives.move import Broadcast, Concat, Reshape, Slice, Transpose, broadcast
+from cntk2onnx.core.emit import Pick
+from cntk2onnx.core.loop import Loop, carry
+from cntk2onnx.core.node import Dim, Node, as_node, as_nodes, loop_body, rebuild, size
+from cntk2onnx.core.primitives.math import Cast, Elementwise, where
+from cntk2onnx.core.primitives.move import (
+    Broadcast,
+    Concat,
+    Reshape,
+    Slice,
+    Transpose,
+    broadcast,
+    concat,
+    narrow,
+    reshape,
+    squeeze,
+)
 from cntk2onnx.core.primitives.reduce import MatMul, Reduce, Softmax, matmul
 from cntk2onnx.core.primitives.sequences import Spread
 
@@ -27,20 +39,25 @@ class Segment:
     reverse: bool = False
     lengths: Node | None = None
     """How many of the steps are real for each row, if not all are."""
+    moving: Node | None = None
+    """[steps, rows]. Where it is false, a Scan keeps the states that it had before the step."""
 
 
 class Stepper(Protocol):
     scanned: list[Node]
     """What it reads for each frame."""
     per_sequence: list[Node]
-    shared: list[Node]
-    """What it reads whole."""
     heeds_lengths: bool
     """Whether each row of a segment can stop at its own length."""
     frame_cost: int | None
     """Roughly, in multiply-adds. None if that is unknown, or if frames that do not belong could make a step fail."""
 
-    def run(self, op: Emitter, segment: Segment) -> tuple[list[Node], list[Node]]:
+    @property
+    def shared(self) -> list[Node]:
+        """What it reads whole."""
+        ...
+
+    def run(self, segment: Segment) -> tuple[list[Node], list[Node]]:
         """The states after the segment, and the wanted values as [steps, rows, ...]."""
         ...
 
@@ -58,16 +75,26 @@ def _frame_cost(body: Sequence[Node], costs: Costs) -> int | None:
     return total
 
 
+def merged(x: Node) -> Node:
+    """[steps, rows, ...] to [steps * rows, ...]."""
+    return reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
+def by_row(column: Node, like: Node) -> Node:
+    """One value for each row of `like`, in a shape that broadcasts over the row."""
+    return reshape(column, like.shape[:1] + (1,) * (like.rank - 1))
+
+
 class ScanStepper:
-    """Runs any body, as an ONNX Scan."""
+    """Runs any body, as an ONNX Scan or written out step by step."""
 
     heeds_lengths = False
 
     def __init__(self, loop: Loop, wanted: Sequence[Node], costs: Costs) -> None:
         self._loop, self._results = loop, [*loop.updates, *wanted]
         carries = set(loop.carries)
-        self._body = [node for node in loop_body(self._results) if node not in carries]
-        outside = dict.fromkeys([*(x for node in self._body for x in node.inputs), *self._results])
+        self.body = [node for node in loop_body(self._results) if node not in carries]
+        outside = dict.fromkeys([*(x for node in self.body for x in node.inputs), *self._results])
         framed = dict.fromkeys(x for x in outside if not x.in_loop and x.shape[:1] == (loop.frames,))
         self._spreads = [x for x in framed if isinstance(x.primitive, Spread)]
         self._repeats = [
@@ -76,39 +103,45 @@ class ScanStepper:
         unchanging = {*self._spreads, *self._repeats}
         self.scanned = [x for x in framed if x not in unchanging]
         self.scanned = self.scanned or [broadcast(as_node(0), [loop.frames])]  # Scan counts steps by its inputs.
-        factors = dict.fromkeys(node.inputs[1] for node in self._body if node.primitive == matmul)
-        self._weights = [x for x in factors if x.rank == 2 and not x.in_loop and x not in framed]
-        self.frame_cost = _frame_cost(self._body, costs)
+        self.frame_cost = _frame_cost(self.body, costs)
         self.per_sequence = [x.inputs[0] for x in self._spreads]
         self.shared = [x for x in outside if not x.in_loop and x not in framed] + [x.inputs[0] for x in self._repeats]
 
-    def run(self, op: Emitter, segment: Segment) -> tuple[list[Node], list[Node]]:
-        rows, step = as_node(segment.rows), op.subgraph()
-        op.vector([rows])  # These are emitted here, so that no step computes them.
-        for x in segment.per_sequence:
-            op.name(x)
-        named: dict[Dim, str] = {rows: op.shared.fresh("rows")}
-        bound = {
-            x: step.tensor_argument(x.dtype, (rows, *x.shape[1:]), named) for x in (*self._loop.carries, *self.scanned)
-        }
+    def _step(self, segment: Segment, states: Sequence[Node], frames: Sequence[Node]) -> list[Node]:
+        """The new states and the wanted values, from one row of everything for each sequence."""
+        rows = as_node(segment.rows)
+        bound = dict(zip([*self._loop.carries, *self.scanned], [*states, *frames], strict=True))
         bound |= dict(zip(self._spreads, segment.per_sequence, strict=True))
         bound |= {x: broadcast(x.inputs[0], (rows, *x.shape[1:])) for x in self._repeats}
-        bound |= {x: step.local(x) for x in self._weights}
         bound[as_node(self._loop.frames)] = rows
-        copies = rebuild(self._body, bound)
-        results = [copies.get(x, x) for x in self._results]
+        copies = rebuild(self.body, bound)
+        return [copies.get(x, x) for x in self._results]
 
+    def run(self, segment: Segment) -> tuple[list[Node], list[Node]]:
         count = len(segment.states)
-        sides = {"scan_input_directions": len(segment.scanned), "scan_output_directions": len(results) - count}
-        directions: dict[str, Any] = {key: [1] * n for key, n in sides.items() if segment.reverse and n}
-        names = op.node(
-            "Scan",
-            [*segment.states, *segment.scanned],
-            outputs=len(results),
-            body=step.finish(results),
-            num_scan_inputs=len(segment.scanned),
-            **directions,
-        )
+        arguments = [carry(x.dtype, (segment.rows, *x.shape[1:])) for x in (*self._loop.carries, *self.scanned)]
+        results, scanned = self._step(segment, arguments[:count], arguments[count:]), segment.scanned
+        if segment.moving is not None:
+            moving = carry(segment.moving.dtype, [segment.rows])
+            scanned, arguments = [*scanned, segment.moving], [*arguments, moving]
+            for i, old in enumerate(arguments[:count]):
+                results[i] = where(by_row(moving, old), results[i], old)
+        scan = Scan(count, len(scanned), segment.reverse)(*segment.states, *scanned, *arguments, *results)
         shapes = [x.shape for x in segment.states] + [(segment.steps, *x.shape) for x in results[count:]]
-        values = [op.wrap(name, x.dtype, shape) for name, x, shape in zip(names, results, shapes, strict=True)]
+        values = [Pick(i, x.dtype)(scan, *as_nodes(shapes[i])) for i, x in enumerate(results)]
         return values[:count], values[count:]
+
+    def unroll(self, segment: Segment) -> tuple[list[Node], list[Node]]:
+        """As `run`, in plain ops. The number of steps is known, and they go forward."""
+        assert isinstance(segment.steps, int) and not segment.reverse
+        states, rows, collected = segment.states, segment.rows, []
+        for time in range(segment.steps):
+            if isinstance(rows, int):
+                frames = [narrow(merged(x), 0, time * rows, rows) for x in segment.scanned]
+            else:
+                frames = [squeeze(narrow(x, 0, time, 1), 0) for x in segment.scanned]
+            results = self._step(segment, states, frames)
+            states = results[: len(states)]
+            collected.append(results[len(states) :])
+        columns = zip(*collected, strict=True)
+        return states, [reshape(concat(steps, 0), (segment.steps, *steps[0].shape)) for steps in columns]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cntk2onnx.backend.loops.steppers import ScanStepper, Segment
+from cntk2onnx.backend.loops.weights import unfolded
 from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitted, Emitter
 from cntk2onnx.core.node import (
@@ -45,7 +46,7 @@ class TableStepper:
         self.frame_cost = scan.frame_cost
         self.saved = saved
         """The multiply-adds that it spares each frame."""
-        made = [x for x in topological(tables.values()) if x.inputs and not isinstance(x.primitive, _Unfolded)]
+        made = [x for x in topological(tables.values()) if x.inputs and x.primitive is not unfolded]
         self.cells = sum(known_size(x.shape) for x in made)
         """In the tables and in all that is folded on the way to them."""
         ones = constant(True) if is_full_of(values, 1) else all_true(equal(values, 1))
@@ -55,10 +56,10 @@ class TableStepper:
         self.scanned = [words, *(x for x in scan.scanned if x not in tables)]
         self.per_sequence, self.shared = scan.per_sequence, [*scan.shared, *tables.values()]
 
-    def run(self, op: Emitter, segment: Segment) -> tuple[list[Node], list[Node]]:
+    def run(self, segment: Segment) -> tuple[list[Node], list[Node]]:
         given = dict(zip(self.scanned, segment.scanned, strict=True))
         given |= {x: take(table, segment.scanned[0]) for x, table in self._tables.items()}
-        return self._scan.run(op, replace(segment, scanned=[given[x] for x in self._scan.scanned]))
+        return self._scan.run(replace(segment, scanned=[given[x] for x in self._scan.scanned]))
 
 
 def tabulate(scan: ScanStepper, costs: Costs) -> TableStepper | None:
@@ -69,17 +70,6 @@ def tabulate(scan: ScanStepper, costs: Costs) -> TableStepper | None:
     if reader.tokens is None or saved < costs.table_saving:
         return None
     return TableStepper(scan, {x: _in_one_op(table) for x, table in tables.items()}, *reader.tokens, saved)
-
-
-@dataclass(frozen=True)
-class _Unfolded(Primitive):
-    """Keeps what is made of a constant from being computed during the conversion."""
-
-    def infer(self, x: Node) -> Type:
-        return x.dtype, x.shape
-
-    def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
-        return x
 
 
 class _TableReader:
@@ -102,7 +92,7 @@ class _TableReader:
             if x.rank != 2 or self.tokens not in (None, (values, indices)) or self.read(table, depth) is not table:
                 return None
             self.tokens = values, indices
-            return _Unfolded()(table)
+            return unfolded(table)
         if x.primitive != matmul and not isinstance(x.primitive, Elementwise | Reshape | Slice | Concat):
             return None
         operands = x.inputs[:1] if isinstance(x.primitive, Reshape) else x.inputs
@@ -126,7 +116,7 @@ def _columns(table: Node, start: Node, length: Node) -> Node:
     if table.primitive is add and all(x.shape[-1:] == table.shape[-1:] for x in table.inputs):
         return add(*(_columns(x, start, length) for x in table.inputs))
     if table.primitive == matmul:
-        return matmul(table.inputs[0], narrow(table.inputs[1], -1, start, length))
+        return matmul(table.inputs[0], narrow(unfolded(table.inputs[1]), -1, start, length))
     return narrow(table, -1, start, length)
 
 
@@ -141,7 +131,9 @@ class _Layer(Primitive):
 
 def _in_one_op(table: Node) -> Node:
     """ONNX Runtime folds constants before it fuses a product with its bias, and would keep both results."""
-    for product, bias in (table.inputs, table.inputs[::-1]) if table.primitive is add and table.rank == 2 else ():
+    if table.primitive is not add or table.rank != 2:
+        return table
+    for product, bias in (table.inputs, table.inputs[::-1]):
         if product.primitive == matmul and product.shape == table.shape:
             return _Layer()(*product.inputs, bias)
     return table

@@ -1,14 +1,22 @@
-"""Primitives over packed sequences: frames end to end, with one length for each sequence."""
+"""Primitives over packed sequences: frames end to end, with one length for each sequence.
+
+Most are ops of the domain cntk2onnx.sequences, which are tuned for ONNX Runtime. A portable file seldom needs them,
+since its sequences are equally long. Where it does, it has forms in older and plainer ops.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cntk2onnx.core.node import BOOL, INT64, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cntk2onnx.core.node import BOOL, INT64, Array, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
+from cntk2onnx.core.primitives.checks import require, zero_or_failure
 from cntk2onnx.core.primitives.index import scatter_add, take
-from cntk2onnx.core.primitives.math import equal, maximum, where
-from cntk2onnx.core.primitives.move import concat, narrow, require, reshape
+from cntk2onnx.core.primitives.math import equal, less, masked, maximum, where
+from cntk2onnx.core.primitives.move import arange, concat, narrow, pad, reshape, unsqueeze
 from cntk2onnx.core.primitives.reduce import reduce_max, reduce_sum, sum_all
 
 if TYPE_CHECKING:
@@ -24,6 +32,9 @@ class Pack(Primitive):
         return (unpack(g, lengths, padded.shape[1]),)
 
     def emit(self, op: Emitter, y: Node, padded: Node, lengths: Node, frames: Node) -> Emitted:
+        if op.target.any_runtime:
+            cells = owners(lengths, frames) * padded.shape[1] + positions(lengths, frames)
+            return take(reshape(padded, (size(padded.shape[:2]), *padded.shape[2:])), cells)
         return op.custom("sequences", "Pack", padded, lengths)
 
 
@@ -40,7 +51,13 @@ class Unpack(Primitive):
         return (pack(g, lengths, packed.shape[0]),)
 
     def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node, time: Node) -> Emitted:
+        if op.target.any_runtime:
+            return _rows_or_zeros(packed, unsqueeze(starts(lengths), 1) + arange(time), mask(lengths, time))
         return op.custom("sequences", "Unpack", packed, lengths, time)
+
+
+def _rows_or_zeros(packed: Node, rows: Node, real: Node) -> Node:
+    return take(pad(packed, {0: (0, 1)}), where(real, rows, as_node(packed.shape[0])))
 
 
 def unpack(packed: Node, lengths: Node, time: Dim) -> Node:
@@ -58,8 +75,8 @@ class CheckedLengths(Primitive):
     def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
         total = op.vector([frames])  # Both sums equal it only if no length is negative.
         excess = op.Max(op.Sub(op.ReduceSum(op.Abs(lengths)), total), op.Sub(total, op.ReduceSum(lengths)))
-        shape = op.Add(op.vector(lengths.shape), excess)
-        return op.Reshape(lengths, shape, allowzero=1, name="the lengths must add up to the number of frames")
+        message = "the lengths must add up to the number of frames"
+        return op.Sub(lengths, zero_or_failure(op, op.Add(excess, op.vector([1])), INT64, message))
 
 
 @dataclass(frozen=True)
@@ -82,6 +99,8 @@ class Mask(Primitive):
         return BOOL, (lengths.shape[0], as_dim(time))
 
     def emit(self, op: Emitter, y: Node, lengths: Node, time: Node) -> Emitted:
+        if op.target.any_runtime:
+            return less(arange(time), unsqueeze(lengths, 1))
         return op.custom("sequences", "Mask", lengths, time)
 
 
@@ -95,6 +114,9 @@ class Starts(Primitive):
         return INT64, lengths.shape
 
     def emit(self, op: Emitter, y: Node, lengths: Node) -> Emitted:
+        if op.target.any_runtime:  # CumSum is missing from old opsets, and takes only floats on some runtimes.
+            order = arange(lengths.shape[0])
+            return reshape(reduce_sum(masked(lengths, less(order, unsqueeze(order, 1))), 1), lengths.shape)
         return op.custom("sequences", "Starts", lengths)
 
 
@@ -107,7 +129,13 @@ class Owners(Primitive):
     def infer(self, lengths: Node, frames: Node) -> Type:
         return INT64, (as_dim(frames),)
 
+    def fold(self, lengths: Array, frames: Array) -> ArrayLike | None:
+        return np.repeat(np.arange(len(lengths)), lengths) if (lengths >= 0).all() and lengths.sum() == frames else None
+
     def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
+        if op.target.any_runtime:
+            places = op.NonZero(mask(lengths, longest(lengths)))
+            return op.Gather(places, as_node(0), axis=0)
         return op.custom("sequences", "Owners", lengths)
 
 
@@ -147,6 +175,31 @@ def spread(x: Node, lengths: Node, frames: Dim) -> Node:
     return Spread()(x, lengths, as_node(frames))
 
 
+def positions(lengths: Node, frames: Dim) -> Node:
+    """Each frame's index within its sequence."""
+    return arange(frames) - spread(starts(lengths), lengths, frames)
+
+
+@dataclass(frozen=True)
+class DelayedRows(Primitive):
+    """The row that each frame sees through a delay, among all frames followed by `offset` rows of history for each
+    sequence. In a history, the row that the outermost frame sees comes first."""
+
+    offset: int
+    future: bool
+
+    def infer(self, lengths: Node, frames: Node) -> Type:
+        return INT64, (as_dim(frames),)
+
+    def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
+        from_edge = positions(lengths, frames)
+        if self.future:
+            from_edge = spread(lengths - 1, lengths, frames) - from_edge
+        history = spread(frames + arange(lengths.shape[0]) * self.offset, lengths, frames) + from_edge
+        moved = arange(frames) + (self.offset if self.future else -self.offset)
+        return where(less(from_edge, self.offset), history, moved)
+
+
 @dataclass(frozen=True)
 class SumFrames(Primitive):
     def infer(self, packed: Node, lengths: Node) -> Type:
@@ -156,8 +209,10 @@ class SumFrames(Primitive):
         return (spread(g, lengths, packed.shape[0]),)
 
     def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
+        if op.target.any_runtime:
+            return reshape(reduce_sum(unpack(packed, lengths, longest(lengths)), 1), y.shape)
         width = size(packed.shape[1:])
-        if isinstance(width, int) and width < op.target.costs.wide_frame:
+        if not op.target.cpu_kernels or (isinstance(width, int) and width < op.target.costs.wide_frame):
             return scatter_add(packed, owners(lengths, packed.shape[0]), lengths.shape[0])
         op.name(firsts := starts(lengths))
 
@@ -179,13 +234,17 @@ class Edge(Primitive):
     def infer(self, packed: Node, lengths: Node) -> Type:
         return packed.dtype, (lengths.shape[0], *packed.shape[1:])
 
+    def _rows(self, lengths: Node) -> Node:
+        return starts(lengths) + lengths - 1 if self.last else starts(lengths)
+
     def grad(self, g: Node, y: Node, packed: Node, lengths: Node) -> Gradients:
-        rows = starts(lengths) + lengths - 1 if self.last else starts(lengths)
-        frames = packed.shape[0]
+        rows, frames = self._rows(lengths), packed.shape[0]
         with_spare = scatter_add(g, where(equal(lengths, 0), as_node(frames), rows), frames + 1)  # For empty sequences.
         return (narrow(with_spare, 0, 0, frames),)
 
     def emit(self, op: Emitter, y: Node, packed: Node, lengths: Node) -> Emitted:
+        if op.target.any_runtime:
+            return _rows_or_zeros(packed, self._rows(lengths), less(0, lengths))
         return op.custom("sequences", "Last" if self.last else "First", packed, lengths)
 
 
