@@ -24,6 +24,7 @@ from cntk2onnx_runtime.errors import DataError
 from cntk2onnx_runtime.sparse import Array, offsets
 
 _ID = re.compile(rb"[ \t]*0*(\d+)")
+_SCRATCH_BYTES = 30 << 20
 
 
 def CTFDeserializer(filename: str | os.PathLike[str], streams: Mapping[str, Any]) -> Deserializer:
@@ -67,6 +68,10 @@ class _TextFile(DataFile):
     def index(self, *, keep: bool, keys: bool) -> Index:
         cutter, sizes, ids, loaded = ChunkCutter(self.chunk_size), [np.zeros(0, np.uint8)], [], {}
         self._places = []
+        if self.size > _SCRATCH_BYTES // 8:
+            # glibc keeps freed memory for reuse only up to the size of the largest array that it has seen freed.
+            # Without this one, the system would map every block's working arrays anew, which doubles the time.
+            np.empty(_SCRATCH_BYTES, np.uint8)
         for part in parallel_map(functools.partial(self._parse, with_data=keep), self._blocks()):
             if len(part.sizes):
                 if keep:
