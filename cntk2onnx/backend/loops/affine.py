@@ -73,6 +73,11 @@ class AffineReader:
         return self._known[x]
 
     def _parts(self, x: Node, size: int, depth: int) -> Affine | None:
+        if x.primitive is multiply and size > 1:
+            for column, row in (x.inputs, x.inputs[::-1]):
+                if row.array is not None and row.array.size == size and width(column) == 1 and not column.in_loop:
+                    # The product of an input of one value with a matrix of one row.
+                    return Affine({unwrapped(column): row.array.reshape(1, size)}, np.zeros(size, x.dtype))
         if x.primitive in (add, subtract, multiply):
             a, b = (self._operand(operand, size, depth) for operand in x.inputs)
             if a is None or b is None:
