@@ -106,6 +106,10 @@ class NDArrayView(_Tensor):
             return PackedValue(self._content, np.full(self.shape[0], math.prod(self.shape[1:-1])))
         return self._content
 
+    def batch_for(self, sample_shape: Sequence[int]) -> Any:
+        """`batch`, for an input with this shape."""
+        return self.to_ndarray() if self.is_sparse and _needs_dense(sample_shape) else self.batch
+
     @property
     def dtype(self) -> Any:
         return self._content.dtype.type
@@ -235,11 +239,13 @@ class Value(_Tensor):
     def batch_for(self, sample_shape: Sequence[int]) -> Any:
         """`batch`, for an input with this shape. As in CNTK, a reader's flat samples fit any shape of their size."""
         content, shape = self._content, tuple(sample_shape)
-        if isinstance(content, NDArrayView) or shape == self._sample_shape or self.is_sparse:
-            return self.batch
-        if min(shape, default=1) < 1 or math.prod(shape) != math.prod(self._sample_shape):
+        if isinstance(content, NDArrayView):
+            return content.batch_for(shape)
+        if self.is_sparse and _needs_dense(shape):
+            shape = self._sample_shape
+        elif self.is_sparse or shape == self._sample_shape or not _are_equally_large(shape, self._sample_shape):
             return content
-        frames = content.frames_of(0, len(content))
+        frames = to_array(content.frames_of(0, len(content)))
         return PackedValue(frames.reshape(-1, *shape), content.lengths, content.dynamic_axes)
 
     @property
@@ -374,6 +380,15 @@ def asarray(value: Any, dtype: DTypeLike | None = None) -> Any:
 
 def asvalue(variable: Variable, data_array: Any) -> Value:
     return data_array if isinstance(data_array, Value) else Value.create(variable, data_array)
+
+
+def _are_equally_large(wanted: Shape, given: Shape) -> bool:
+    return min(wanted, default=1) > 0 and math.prod(wanted) == math.prod(given)
+
+
+def _needs_dense(sample_shape: Sequence[int]) -> bool:
+    """Sparse rows do not tell a session how a sample with a free dimension divides into axes."""
+    return len(sample_shape) > 1 and min(sample_shape) < 0
 
 
 def _floats(data: Any, dtype: DTypeLike | None = None, *, copy: bool = False) -> Any:

@@ -69,3 +69,11 @@ def test_a_flat_stream_feeds_an_input_of_any_shape_of_its_size(tmp_path):
     x = C.input_variable((2, 2))
     result = C.reduce_sum(x, axis=1).eval(source.next_minibatch(2, {x: source.streams.x}))
     np.testing.assert_array_equal(result, [[[3], [7]], [[11], [15]]])
+
+
+def test_a_sparse_value_feeds_an_input_with_a_free_dimension():
+    x = C.input_variable((C.FreeDimension, 3), is_sparse=True)
+    rows = C.times(x, np.eye(3, dtype=np.float32))
+    value = C.Value.one_hot([[2, 0], [1, 1]], (2, 3))
+    for data in (value, C.Value(value.data.as_shape((2, 2, 3)))):
+        np.testing.assert_array_equal(rows.eval({x: data}), np.eye(3)[[[2, 0], [1, 1]]])
