@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from cntk.core import MinibatchData
+from cntk.core import MinibatchData, Value
 from cntk.io import transforms
 from cntk.io.binary import CBFDeserializer
 from cntk.io.images import Base64ImageDeserializer, ImageDeserializer
@@ -41,6 +41,7 @@ __all__ = [
     "StreamInformation",
     "UserDeserializer",
     "UserMinibatchSource",
+    "Value",
     "sequence_to_cntk_text_format",
     "transforms",
 ]
