@@ -31,7 +31,13 @@ def add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--streaming", action="store_true", help="expose recurrent state, so that sequences can be fed in chunks")
 
     add = parser.add_argument_group("how the file is called").add_argument
-    add("--shape", metavar="NAME=3,32,32", type=_shape, **pairs, help="the sample shape of an input that has none")
+    add(
+        "--shape",
+        metavar="NAME=3,32,32",
+        type=_shape,
+        **pairs,
+        help="the sample shape of an input that has none, or another size for a fully convolutional model",
+    )
     add("--rename", metavar="OLD=NEW", type=_renaming, **pairs, help="a new name for an input or output")
     add("--ids", **names, help="one-hot inputs to feed as token ids")
     add("--dense", **names, help="sparse inputs to feed as dense tensors")

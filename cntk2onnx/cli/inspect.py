@@ -86,7 +86,7 @@ def _sections(report: Report) -> Iterator[str]:
     if exported := report["onnx"]:
         yield "\n".join(["ONNX interface", interface_table(exported), *dropped_lines(report.get("dropped") or {})])
         lacking = [(f"{x['count']} x", x["op"], x["dtype"]) for x in exported["without_cuda_kernel"]]
-        yield f"ONNX weights: {exported['weights']:,} values\n" + _listing("Nodes without a CUDA kernel", lacking)
+        yield f"ONNX weights: {exported['weights']:,} values\n" + _listing("Nodes that CUDA leaves to the CPU", lacking)
     else:
         yield "\n  ".join(["Convert would refuse it:", *map(printable, report["error"].split("\n"))])
 
