@@ -48,8 +48,9 @@ def all_devices() -> tuple[DeviceDescriptor, ...]:
 
 def use_default_device() -> DeviceDescriptor:
     """What `try_set_default_device` chose. Otherwise it is the CPU, or if that is excluded, the first allowed GPU."""
-    if _settings.default is not None:
-        return DeviceDescriptor(_settings.default)
+    chosen: DeviceDescriptor | None = _settings.default
+    if chosen is not None:
+        return chosen
     if cpu() not in _settings.excluded:
         return cpu()
     if allowed := [device for device in all_devices() if device not in _settings.excluded]:
