@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from cntk2onnx.core.emit import Emitted, Emitter
+from cntk2onnx.core.loop import carry
 from cntk2onnx.core.node import (
     BOOL,
+    FLOAT32,
     INT64,
     Dim,
     Node,
@@ -20,7 +22,8 @@ from cntk2onnx.core.node import (
     symbol,
     topological,
 )
-from cntk2onnx.core.primitives.math import Elementwise
+from cntk2onnx.core.primitives.math import Elementwise, add, cast, logical_or
+from cntk2onnx.core.primitives.move import full
 from cntk2onnx.core.primitives.reduce import matmul
 
 
@@ -40,6 +43,8 @@ class Scan(Primitive):
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
         count = self.states + self.scanned
         given, arguments, results = inputs[:count], inputs[count : 2 * count], inputs[2 * count :]
+        if op.target.any_runtime and set(loop_body(results)).isdisjoint(arguments[self.states :]):
+            return op.results(self._reading_zeros(given, arguments, results))
         body, step = loop_body(results), op.subgraph()
         passed: list[Node] = []
         if op.target.cpu_kernels:
@@ -58,10 +63,24 @@ class Scan(Primitive):
 
         sides = {"scan_input_directions": self.scanned, "scan_output_directions": len(results) - self.states}
         directions: dict[str, Any] = {key: [1] * n for key, n in sides.items() if self.reverse and n}
-        graph = step.finish(copies.get(x, x) for x in (*passed, *results))
-        outputs = len(graph.outputs)
-        names = op.node("Scan", [*passed, *given], outputs, body=graph, num_scan_inputs=self.scanned, **directions)
+        outputs = [copies.get(x, x) for x in (*passed, *results)]
+        if (
+            op.target.any_runtime
+        ):  # tract adds an axis to a collected value, even for the nodes of the step that read it.
+            kept = len(passed) + self.states
+            outputs[kept:] = [step.wrap(step.Identity(x), x.dtype, x.shape) for x in outputs[kept:]]
+        graph = step.finish(outputs)
+        names = op.node("Scan", [*passed, *given], len(outputs), body=graph, num_scan_inputs=self.scanned, **directions)
         return names[len(passed) :]
+
+    def _reading_zeros(self, given: Sequence[Node], arguments: Sequence[Node], results: Sequence[Node]) -> Node:
+        """The same Scan with a zero added to each state. OpenVINO runs a body that reads no frames only once."""
+        count, steps = self.states, given[self.states].shape[0]
+        zero = carry(FLOAT32, [1])
+        states = [(logical_or if x.dtype == BOOL else add)(x, cast(zero, x.dtype)) for x in results[:count]]
+        return replace(self, scanned=1)(
+            *given[:count], full((steps, 1), 0, FLOAT32), *arguments[:count], zero, *states, *results[count:]
+        )
 
 
 def _bound_for_cpu(op: Emitter, step: Emitter, arguments: Sequence[Node], body: Sequence[Node]) -> dict[Node, Node]:
