@@ -87,6 +87,7 @@ class OrtBackend:
             configure(options)
         self.session = _load(source, self._label, device, options)
         self._ort_value = import_onnxruntime().OrtValue.ortvalue_from_numpy
+        self.required_inputs = {each.name for each in self.session.get_inputs()}
         self._outputs = [output.name for output in self.session.get_outputs()]
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cntk2onnx_runtime.backend import Backend
+from cntk2onnx_runtime.backend import Backend, OrtBackend
 from cntk2onnx_runtime.errors import InputError
 from cntk2onnx_runtime.signature import Entry, Signature
 from cntk2onnx_runtime.sparse import Array
@@ -21,8 +21,14 @@ _PRIVATE = "\0"
 """Starts the names of the lengths tensors, which exist only between the session and this module."""
 
 
-def needs_grouping(signature: Signature) -> bool:
+def has_uniform_layout(signature: Signature) -> bool:
     return any(entry.layout == "uniform" for entry in (*signature.inputs, *signature.outputs))
+
+
+def needs_grouping(backend: Backend, signature: Signature) -> bool:
+    """A portable stream with no sequence input has nothing to group, but its state has to be started all the same."""
+    required = backend.required_inputs if isinstance(backend, OrtBackend) else ()
+    return has_uniform_layout(signature) or any(name in required for name in signature.links(recurrent=True))
 
 
 class GroupingBackend:
@@ -42,7 +48,8 @@ class GroupingBackend:
         self._step = steps[0] if file.streaming and len(steps) == 1 else None
         self._assigns = any(entry.role == "state" and not entry.recurrent for entry in file.inputs)
         has_frames = any(entry.layout == "frames" for entry in file.inputs)
-        self._one_by_one = file.batch_size == 1 and not (file.mixes_batch or self._assigns or has_frames)
+        can_split = has_uniform_layout(file) and not (file.mixes_batch or self._assigns or has_frames)
+        self._one_by_one = can_split and file.batch_size == 1
         self.signature = replace(
             file,
             inputs=tuple(_with_lengths(entry, _lengths_on(entry.axis)) for entry in file.inputs),

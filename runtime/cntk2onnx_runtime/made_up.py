@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cntk2onnx_runtime.grouping import needs_grouping
+from cntk2onnx_runtime.grouping import has_uniform_layout
 from cntk2onnx_runtime.independence import given_by_caller
 from cntk2onnx_runtime.signature import Entry, Signature
 from cntk2onnx_runtime.sparse import Array
@@ -34,7 +34,7 @@ def made_up_batches(signature: Signature) -> Iterator[tuple[dict[str, Array | Pa
     for attempt in _ATTEMPTS:
         rng = np.random.default_rng(0)
         lengths = np.resize(attempt.lengths, signature.batch_size or len(attempt.lengths))
-        if needs_grouping(signature):
+        if has_uniform_layout(signature):
             lengths = np.full_like(lengths, lengths[0])  # Otherwise the batch would not run as one call.
         feed = {entry.name: _made_up(entry, lengths, attempt, rng) for entry in given_by_caller(signature.inputs)}
         yield feed, len(lengths)

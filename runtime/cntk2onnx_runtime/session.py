@@ -40,7 +40,7 @@ class Session:
     def _attach(self, backend: Backend, device: str) -> None:
         self.signature = backend.signature
         self.device = device
-        self._grouping = GroupingBackend(backend) if needs_grouping(self.signature) else None
+        self._grouping = GroupingBackend(backend) if needs_grouping(backend, self.signature) else None
         self._backend = self._grouping or backend
         signature = self._grouping.signature if self._grouping else self.signature
         self._batch_size = signature.batch_size

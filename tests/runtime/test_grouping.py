@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_matrix
 
-from cntk2onnx_runtime import InputError, OrtBackend, Session
+import cntk2onnx
+from cntk2onnx_runtime import InputError, OrtBackend, PackedValue, Session
 from cntk2onnx_runtime.made_up import made_up_batches
 from tests.runtime import models
 
@@ -136,3 +137,26 @@ def test_a_file_of_one_step_runs_whole_sequences():
         assert_array_equal(results["z"], [each.sum(0) for each in sequences])
     with pytest.raises(InputError, match="cannot answer an empty chunk"):
         model.stream().feed({"x": one_hot([1, 0])})
+
+
+def test_state_without_a_default_starts_from_zeros_without_sequences_too():
+    inputs = [models.entry("x", "batch", (2,)), models.entry("sum", "batch", (2,), role="state", recurrent=True)]
+    following = models.entry("next_sum", "batch", (2,), role="state", id="sum_id", recurrent=True)
+    nodes = [models.node("Add", ["x", "sum"], [name]) for name in ("y", "next_sum")]
+    model = Session(
+        models.build(inputs, [models.entry("y", "batch", (2,), role="value"), following], nodes, streaming=True)
+    )
+    stream = model.stream()
+    assert_array_equal([stream.feed({"x": EYE})["y"] for _ in range(2)], [EYE, 2 * EYE])
+    assert_array_equal(model.run({"x": EYE})["y"], EYE)
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 1}, {"streaming": True, "sequence_length": 1}])
+def test_a_real_export_gives_what_cntk_recorded(pytestconfig, options):
+    folder = pytestconfig.rootpath / "conformance/cases/example"
+    model = Session(cntk2onnx.convert(folder / "model.cntk", target="portable", **options))
+    with np.load(folder / "data.npz") as recorded:
+        words, tags = (PackedValue(recorded[key], recorded[f"{key}.lengths"]) for key in ("0/input/0", "0/output/0"))
+    assert len(set(words.lengths)) > 1
+    for found, wanted in zip(model.run({"words": words})["tags"], tags, strict=True):
+        assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
