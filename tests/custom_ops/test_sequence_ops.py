@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 from cntk2onnx_custom_ops import SEQUENCES
 from tests.custom_op_models import run_op
@@ -52,11 +52,11 @@ def test_nan_stays_where_it_is():
 
 @pytest.mark.parametrize("lengths", [[4, 1], [-1, 2], [-1, 4], [-1, 0], [2**62, 1], [-(2**63), 1], [2**63 - 1] * 2])
 def test_pack_refuses_a_length_out_of_range(lengths):
-    with pytest.raises(Fail, match="lengths_must_be_between_zero_and_time"):
+    with pytest.raises((Fail, RuntimeException), match="lengths_must_be_between_zero_and_time"):
         run("Pack", np.ones((2, 3)), lengths)
 
 
 @pytest.mark.parametrize("lengths", [[1], [1, 1, 0]])
 def test_pack_refuses_the_lengths_of_another_batch(lengths):
-    with pytest.raises(Fail, match="need_one_length_per_sequence"):
+    with pytest.raises((Fail, RuntimeException), match="need_one_length_per_sequence"):
         run("Pack", np.ones((2, 3)), lengths)
