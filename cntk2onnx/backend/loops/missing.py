@@ -29,11 +29,13 @@ _magnitude = Reduction("ReduceL1", lambda x, **axes: np.abs(x).sum(**axes), lamb
 
 @dataclass(frozen=True)
 class _SumOfSquares(Primitive):
+    """It keeps its axes, since CUDA cannot drop one that is empty."""
+
     def infer(self, x: Node) -> Type:
-        return FLOAT32, ()
+        return FLOAT32, (1,) * x.rank
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
-        return op.ReduceSumSquare(x, keepdims=0)
+        return op.ReduceSumSquare(x)
 
 
 @dataclass(frozen=True)

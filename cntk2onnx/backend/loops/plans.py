@@ -108,9 +108,11 @@ def _swallowing(stepper: Stepper) -> TypeGuard[CellStepper]:
     return isinstance(stepper, CellStepper) and swallows_nan(stepper)
 
 
-def _clean(steppers: Iterable[Stepper]) -> Node:
-    """Whether no kernel would meet a NaN. It is part of the conditions of the quick ways, which add no marks."""
-    return all_finite([stepper for stepper in steppers if _swallowing(stepper)])
+def _and_clean(condition: Node, steppers: Iterable[Stepper]) -> Node:
+    """Whether, in addition, no kernel would meet a NaN. The quick ways need that, because they add no marks."""
+    if condition.array is not None and not condition.array:
+        return condition
+    return logical_and(condition, all_finite([stepper for stepper in steppers if _swallowing(stepper)]))
 
 
 def _ragged(batchings: Sequence[Batching], op: Emitter) -> Sequence[Node]:
@@ -125,7 +127,7 @@ def _ragged(batchings: Sequence[Batching], op: Emitter) -> Sequence[Node]:
             stepper, count = batching.stepper, len(batching.finals)
             yield from mark_packed(stepper, part[:count], part[count:], op.target) if _swallowing(stepper) else part
 
-    clean = _clean(batching.stepper for batching in batchings)
+    clean = all_finite([each.stepper for each in batchings if _swallowing(each.stepper)])
     return op.choose(clean, lambda _: plain, lambda branch: list(marked(branch)))
 
 
@@ -142,7 +144,7 @@ def _single_or(plans: Sequence[Plan], otherwise: Branch, op: Emitter) -> Sequenc
     if batch.array is None and (one := one_if_usable(cells)):
         single = equal(cast(count, one.dtype), one)
     else:
-        single = logical_and(logical_and(equal(count, 1), greater(as_node(loop.frames), 0)), all_finite(cells))
+        single = _and_clean(logical_and(equal(count, 1), greater(as_node(loop.frames), 0)), cells)
     return op.choose(single, _each(Batching.one_sequence, [plan.batching(plan.single) for plan in plans]), otherwise)
 
 
@@ -164,5 +166,5 @@ def _padded_or_ragged(batchings: Sequence[Batching], op: Emitter) -> Sequence[No
     # On an empty sequence, the kernels give zeros instead of the initial state.
     none_empty = greater(reshape(reduce_min(lengths), ()), 0)
     cheap = less(longest(lengths) * batch - frames, spare_frames * minimum(batch, op.target.costs.sorting_segments))
-    usable = logical_and(logical_and(cheap, none_empty), _clean(each.stepper for each in batchings))
+    usable = _and_clean(logical_and(cheap, none_empty), (each.stepper for each in batchings))
     return op.choose(usable, _each(Batching.padded, batchings), partial(_ragged, batchings))
