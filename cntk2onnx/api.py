@@ -12,7 +12,7 @@ import onnx
 
 from cntk2onnx.backend import onnx_file
 from cntk2onnx.errors import Error
-from cntk2onnx.execution.program import prepare
+from cntk2onnx.execution.request import prepare
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.options import Selector as PlainSelector
 from cntk2onnx.export.pipeline import export
@@ -87,7 +87,7 @@ def convert(
         inputs: Inner nodes at which to cut the graph. They become inputs.
         ids: One-hot inputs to feed as token ids.
         dense: Sparse inputs to feed as dense tensors.
-        shapes: Sample shapes for inputs whose shape is free or unknown.
+        shapes: Sample shapes for inputs whose shape is free or unknown, or a new size for a fully convolutional model.
         rename: New names for inputs and outputs.
         keep_sequence_axis: Keep a sequence axis even though nothing looks along it.
         batch_size: Fix the size of the batch axis.

@@ -110,7 +110,7 @@ def _is_delay(variable: GraphVariable) -> bool:
 class _Inference:
     def __init__(self) -> None:
         self._bound: dict[GraphVariable, GraphVariable] = {}
-        index = GraphIndex(GraphFunction("Combine", ""))  # The walk only lends its way to run one op and report errors.
+        index = GraphIndex(GraphFunction("Combine", ""))  # An empty walk, for its `apply` and `blame` alone.
         self._walk = Walk(index, Steps(index, []), Context())
 
     def run(self, variables: Sequence[GraphVariable]) -> None:
@@ -235,7 +235,7 @@ class _Inference:
                 types.append((shape, None if open_dtype else dtype, None if open_axes else axes))
             return types
         if open_count > 1 and step.op in sizes.SIZERS:
-            return None  # Such ops treat data and parameters differently, and it is open which is which.
+            return None  # The op needs to know which operand is the parameter, and that is still open.
         raise errors[0]
 
     def _guess(self, step: Step, op: Op) -> tuple[int, ...] | None:

@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 
 
 def translate_cycle(walk: Walk, steps: list[Step]) -> None:
+    """A step that takes only its dynamic axes from the cycle is first cut out of it, since it needs no value there."""
     members = set(steps)
     for step in steps:
         if step.op == "ReconcileDynamicAxis" and len(step.inputs) == 2:
-            step.inputs[1] = _lender(walk, step.inputs[1], members) or step.inputs[1]
+            step.inputs[1] = _on_same_axis(walk, step.inputs[1], members) or step.inputs[1]
     for part in components(steps, _within(walk, members)):
         if len(part) > 1 or part[0] in walk.needs(part[0]):
             _Recurrence(walk, part).translate()
@@ -37,7 +38,7 @@ def _within(walk: Walk, members: set[Step]) -> Callable[[Step], list[Step]]:
     return lambda step: [other for other in walk.needs(step) if other in members]
 
 
-def _lender(walk: Walk, variable: GraphVariable, members: set[Step]) -> GraphVariable | None:
+def _on_same_axis(walk: Walk, variable: GraphVariable, members: set[Step]) -> GraphVariable | None:
     """A variable from outside the cycle that lies on the same sequence axis as `variable`."""
     pending, seen = [variable], {variable}
     for candidate in pending:
@@ -61,7 +62,7 @@ class _Recurrence:
         self.walk, members = walk, set(steps)
         self.delays = [step for step in steps if step.op in DELAYS and len(step.inputs) == 2]
         inside = members.difference(self.delays)
-        # The cycle was found against the flow of its values. Along it, shapes settle in few rounds.
+        # The search listed the cycle backwards. In the order that values flow, its shapes settle in fewer rounds.
         others, needs = [step for step in reversed(steps) if step in inside], _within(walk, inside)
         self.body = []
         for part in components(others, needs):
@@ -75,7 +76,7 @@ class _Recurrence:
                 self._refuse(step, "one recurrence cannot look both back and ahead")
             if walk.steps.producer(step.inputs[1]) in members:
                 self._refuse(step, "its initial state depends on its own recurrence")
-        lender = _lender(walk, self.delays[0].inputs[0], members)
+        lender = _on_same_axis(walk, self.delays[0].inputs[0], members)
         if lender is None:
             self._refuse(self.delays[0], "nothing gives its recurrence a sequence axis")
         assert lender is not None
@@ -111,7 +112,7 @@ class _Recurrence:
         values = ChainMap[GraphVariable, Operand]({}, walk.values)
         for step in self.delays:
             with walk.blame(step):
-                # Layers often delay one value in several places.
+                # Layers often delay one value in several places, and those delays can share one carry.
                 key = step.inputs[0], self._initial(step).value, walk.call(step)["offset"]
                 if key not in carried:
                     carried[key] = step, self._open(step, shapes[step])
@@ -184,7 +185,7 @@ class _Recurrence:
             assume(step, shape)
         for step in self.body:
             values.update(self._attempt(step, values))
-            # Delays pass a shape on at once, or a line of them would take a round for each.
+            # Give each delay its shape as soon as its operand has one. Otherwise a chain of n delays takes n rounds.
             fresh = [x for x in step.function.outputs if x in values]
             for delay in (delay for x in fresh for delay in readers.pop(x, ())):
                 with suppress(Error):

@@ -5,28 +5,24 @@ Files store no types, so each question takes a trial translation. An ordinary mo
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
 
 from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.graph.axis import DEFAULT_SEQUENCE_AXIS
 from cntk2onnx.graph.model import GraphVariable, Kind
 from cntk2onnx.lowering import keras
-from cntk2onnx.lowering.idioms import RESHAPE_BATCH, RESHAPE_WITH_BATCH
 from cntk2onnx.lowering.ops import user
-from cntk2onnx.lowering.ops.operand import AxesDiffer, Operand
+from cntk2onnx.lowering.ops.operand import AxesDiffer
+from cntk2onnx.lowering.resizing import check_other_sizes
 from cntk2onnx.lowering.selection import Selection
-from cntk2onnx.lowering.steps import Step
 from cntk2onnx.lowering.streaming import carrying_steps
 from cntk2onnx.lowering.translation import Translation
 
 
 def settle(selection: Selection) -> Selection:
     selection = _with_open_axes(with_batch_reshapes(selection))
+    check_other_sizes(selection, _trial)
     _check_batch_reshapes(selection)
-    _check_other_sizes(selection)
     selection = _without_dead_branches(selection)
     if selection.streaming:
         selection = replace(selection, carrying=carrying_steps(_trial(selection).walk))
@@ -94,49 +90,6 @@ def _with_open_axes(selection: Selection) -> Selection:
 
 def _is_open(x: GraphVariable) -> bool:
     return x.kind in (Kind.INPUT, Kind.PLACEHOLDER) and x.dynamic_axes is None
-
-
-def _check_other_sizes(selection: Selection) -> None:
-    """An input may get another size than it was saved with, as long as no op then reads its cells in another way."""
-    saved = {
-        x: tuple(n if n > 0 else m for n, m in zip(x.shape, shape, strict=True))
-        for x, shape in selection.shapes.items()
-        if x.shape is not None and len(x.shape) == len(shape) and x not in selection.cuts
-    }
-    resized = [x for x in saved if saved[x] != selection.shapes[x]]
-    if not resized:
-        return
-    before = _trial(replace(selection, shapes={**selection.shapes, **saved}))
-    x = resized[0]
-    misfit = f"the shape {selection.shapes[x]} does not fit {x.name or x.uid!r}, which has {x.shape}"
-    try:
-        after = _trial(selection)
-    except GraphError as error:
-        raise GraphError(f"{misfit}: {error}") from error
-    for step in after.steps.values():
-        if _misreads(step, before.values, after.values):
-            raise GraphError(f"{misfit}: {selection.index.describe(step.function)} was made for the saved size")
-
-
-def _misreads(step: Step, before: Mapping[GraphVariable, Operand], after: Mapping[GraphVariable, Operand]) -> bool:
-    """Whether the step accepts an operand of another size, but gives its cells another meaning."""
-    if step.op == "Convolution":  # Kernels that spanned the channels would now slide across them.
-        kernels, x = step.inputs
-        channels = before[x].shape[0]
-        return before[kernels].shape[-before[x].rank] == channels != after[x].shape[0]
-    if step.op in ("Reshape", RESHAPE_BATCH, RESHAPE_WITH_BATCH):
-        old, new = ([_sizes(values[x]) for x in (*step.inputs, *step.function.outputs)] for values in (before, after))
-        # New sizes may pass through, or be merged with their neighbours. They may not be poured into the old ones.
-        return old[0] != new[0] and _only_merges(*old) and not _only_merges(*new)
-    return False
-
-
-def _sizes(x: Operand) -> list[int]:
-    return [n for n in x.shape if isinstance(n, int)]
-
-
-def _only_merges(source: list[int], result: list[int]) -> bool:
-    return {1, *accumulate(result, operator.mul)} <= {1, *accumulate(source, operator.mul)}
 
 
 def _without_dead_branches(selection: Selection) -> Selection:

@@ -55,7 +55,8 @@ def check_streams(walk: Walk) -> None:
     chunked = walk.steps.downstream(_chunked_inputs(walk))
     axes = {x: layout for x in chunked if isinstance(layout := walk.values[x].layout, SequenceLayout)}
     framed = walk.steps.upstream(axes)
-    # The first frame arrives with the frames of its own axis, but an empty chunk can come before, and set the states.
+    # `sequence.first` is known as soon as its own axis has a frame, so the frames of that axis may use it. An initial
+    # state may not: an empty chunk can come first, and would set the state before there is a first frame.
     starts = (step.inputs[1] for step in walk.steps.values() if step.op == "PastValue")
     needed_early = walk.steps.upstream(starts) if len(set(axes.values())) == 1 else framed
 

@@ -99,7 +99,7 @@ class Translation:
         return self._leaf(variable)[1]
 
     def _leaf(self, variable: GraphVariable) -> tuple[Node, Operand]:
-        """Also the node that the variable's gradient is taken for."""
+        """The node that the variable's gradient is taken for, and the variable as an operand."""
         if variable not in self._leaves:
             if self._is_fed(variable):
                 operand = self._input(variable).operand()

@@ -2,9 +2,9 @@
 
 import os
 
-import cntk as C
 import numpy as np
 
+import cntk as C
 from recipes.kit import among, case, cycling, joined, uniform
 
 TWO_IMAGES = ((1, 1),)

@@ -1,8 +1,8 @@
 """Arithmetic, comparisons and activations, on ordinary values and at the points where CNTK has its own ideas."""
 
-import cntk as C
 import numpy as np
 
+import cntk as C
 from recipes.kit import among, case, cycling, joined, uniform
 
 PRECISIONS = {"": {"dtype": np.float32}, "float64": {"dtype": np.float64}}

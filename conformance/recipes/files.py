@@ -5,7 +5,6 @@ from pathlib import Path
 
 import cntk as C
 from cntk import layers, sequence
-
 from recipes import convolution, linear, recurrence
 from recipes.kit import among, case, joined, one_hot, uniform
 

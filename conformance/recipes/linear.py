@@ -1,8 +1,8 @@
 """Matrix products, dense and sparse, and normalisation."""
 
-import cntk as C
 import numpy as np
 
+import cntk as C
 from recipes.kit import case, joined, uniform
 
 

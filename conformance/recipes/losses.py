@@ -1,8 +1,8 @@
 """Criteria and metrics."""
 
-import cntk as C
 import numpy as np
 
+import cntk as C
 from recipes.kit import among, case, cycling, joined, one_hot, uniform
 
 SIX_DOCUMENTS = ((1,) * 6,)

@@ -4,10 +4,10 @@ They stay clear of what CNTK gets wrong: computed exponents, even grouped kernel
 windows wholly outside an image, ties in top-k, and the gradients of unpooling, crop and tan.
 """
 
-import cntk as C
 import numpy as np
-from cntk import layers, sequence
 
+import cntk as C
+from cntk import layers, sequence
 from recipes import linear, recurrence
 from recipes.kit import cycling, one_hot
 

@@ -2,10 +2,10 @@
 
 import functools
 
-import cntk as C
 import numpy as np
-from cntk import layers, sequence
 
+import cntk as C
+from cntk import layers, sequence
 from recipes.kit import RAGGED_THEN_SINGLE, case, cycling, uniform
 
 DIRECTIONS = {"forward": {"backward": False}, "backward": {"backward": True}}

@@ -2,7 +2,6 @@
 
 import cntk as C
 from cntk import sequence
-
 from recipes.kit import RAGGED_THEN_SINGLE, among, case, cycling, joined, uniform
 
 

@@ -1,8 +1,8 @@
 """Moving, picking and reducing values within a sample, and across the batch."""
 
-import cntk as C
 import numpy as np
 
+import cntk as C
 from recipes.kit import among, case, cycling, joined, uniform
 
 REDUCTIONS = C.reduce_sum, C.reduce_mean, C.reduce_max, C.reduce_min, C.reduce_prod, C.reduce_log_sum_exp

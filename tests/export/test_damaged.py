@@ -26,7 +26,7 @@ from tests.recorded import CASES
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-MODELS = sorted(CASES.rglob("model.*"))
+MODELS = sorted([*CASES.rglob("model.*"), *CASES.parent.glob("keras-models/*.cntk")])
 OPTIONS = ({}, {"gradients": "all"}, {"sequences": "packed"}, {"streaming": True})
 seeded = settings(max_examples=200, derandomize=True, database=None, deadline=None)
 

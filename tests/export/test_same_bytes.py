@@ -49,7 +49,7 @@ def test_the_file_holds_what_protobuf_would_write(tmp_path, columns):
 @pytest.mark.parametrize("op", ["Times", "TransposeTimes"])
 @pytest.mark.parametrize("gradients", [None, "all"])
 def test_a_shared_weight_is_stored_once(op, gradients):
-    x, weight = fed("x", (20,)), stored(np.eye(20), Kind.PARAMETER)
+    x, weight = fed("x", (20,)), stored(np.arange(400.0).reshape(20, 20), Kind.PARAMETER)
     for _ in range(5):
         x = node("Tanh", node(op, weight, x, outputRank=1, inferInputRankToMap=-1))
     initializers = convert(x.owner, gradients=gradients).graph.initializer

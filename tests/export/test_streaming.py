@@ -171,3 +171,28 @@ def test_an_empty_initial_sequence_never_shows_its_neighbour():
     feed = {"x": FRAMES, "x_lengths": np.array([8, 8]), "start": FRAMES, "start_lengths": np.array([0, 3])}
     values, _ = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
     np.testing.assert_array_equal(values[:, 0], [[0, 0], FRAMES[1, 2]])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_attention_decoder_steps_with_its_source_whole_on_each_call(layout):
+    case = Case.read(CASES / "recurrence" / "attention-decoder")
+    session = C.Session(C.convert(case.model, outputs=[case.outputs[0].id], streaming=True, sequences=layout))
+    feeds = case.feeds()  # The data stays open as long as this does.
+    feed = next(feeds)
+    values = {key: list(PackedValue(x.array, x.lengths)) for key, x in feed.inputs(fed_inputs(session)).items()}
+    (history,) = (entry.name for entry in session.signature.inputs if entry.axis == session.signature.outputs[0].axis)
+    stream, expected, results = session.stream(), feed.value("output/0"), []
+    for time in range(expected.lengths.max()):
+        results += stream.feed(values | {history: [each[time : time + 1] for each in values[history]]}).values()
+    found = np.concatenate([joined(results, row) for row in range(len(expected.lengths))])
+    np.testing.assert_allclose(found, expected.array, atol=1e-5)
+
+
+def test_a_source_may_look_ahead_and_keeps_no_state():
+    source = sequence.input_variable(2, sequence_axis=C.Axis("source"), name="source")
+    summary = sequence.reduce_sum(sequence.future_value(source))
+    model = over_frames(lambda x: sequence.past_value(x) + sequence.broadcast_as(summary, x))
+    stream = C.Session(C.convert(model, streaming=True)).stream()
+    results = [y for frame in FRAMES[0] for y in stream.feed({"source": [FRAMES[1]], "x": [frame[None]]}).values()]
+    expected = np.concatenate([[[0, 0]], FRAMES[0, :-1]]) + FRAMES[1, 1:].sum(0)
+    np.testing.assert_allclose(joined(results, 0), expected, atol=1e-5)

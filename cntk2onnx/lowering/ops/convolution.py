@@ -23,7 +23,7 @@ def kernel_axes(call: Call, weights: Shape, rank: int) -> list[Sliding]:
 
 def _guess(call: Call, weights: Operand | None, x: Operand | None) -> Operand | None:
     """A recurrence may splice its state into the channels, which the result's shape does not depend on."""
-    if weights is None or x is None or call["transpose"]:
+    if weights is None or x is None or call["transpose"] or not 0 < x.rank <= weights.rank:
         return None
     shape = core.resized(x.value.shape, 1, weights.shape[-x.rank] * call.get("groups", 1))
     return convolution(call, weights, x.with_value(core.full(shape, 0, x.dtype)))

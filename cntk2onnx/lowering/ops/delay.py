@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cntk2onnx import core
 from cntk2onnx.core import Node, Shape
+from cntk2onnx.core.primitives.sequences import DelayedRows
 from cntk2onnx.errors import GraphError
 from cntk2onnx.lowering.ops.context import Call
 from cntk2onnx.lowering.ops.layout import SequenceLayout
@@ -67,11 +68,7 @@ class Delay:
                 core.less(kept, offset), *(core.unsqueeze(x, 1) for x in (history_starts, layout.starts - offset))
             )
             self.call.context.suspended[self.call.uid] = core.take(both, origin + kept)
-        from_edge = layout.spread(layout.lengths - 1) - layout.positions if self.future else layout.positions
-        moved = core.arange(layout.frames) + (offset if self.future else -offset)
-        return core.take(
-            both, core.where(core.less(from_edge, offset), layout.spread(history_starts) + from_edge, moved)
-        )
+        return core.take(both, DelayedRows(offset, self.future)(layout.lengths, core.as_node(layout.frames)))
 
 
 @dataclass(frozen=True)

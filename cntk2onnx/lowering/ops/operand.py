@@ -124,7 +124,8 @@ def position(axis: GraphAxis, rank: int) -> int:
 
 def align(*operands: Operand) -> list[Operand]:
     """The operands on one layout and level. Static values keep their single row, which broadcasts."""
-    # Two layouts of one axis are checked against each other, which cannot be done on the rows of a single step.
+    # Operands on one axis can have separate lengths, which must then be checked against each other. That check needs
+    # all frames, so it goes on the operands from outside a loop, and the one inside gives the layout.
     layout = max(operands, key=lambda x: (level_of(x.layout), x.value.in_loop)).layout
     axes = list(dict.fromkeys(x.layout.axis for x in operands if isinstance(x.layout, SequenceLayout)))
     if len(axes) > 1:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from cntk2onnx import core
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.primitives.surrogate import with_slope
-from cntk2onnx.errors import GraphError
 from cntk2onnx.lowering.ops.context import Call
 from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.ops.linear import unit_length

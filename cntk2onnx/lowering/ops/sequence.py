@@ -115,9 +115,8 @@ def reconcile_dynamic_axis(call: Call, x: Operand, like: Operand) -> Operand:
         return Operand(x.value, layout, x.level)
     old = x.sequences
     if x.value.in_loop and isinstance(layout, SequenceLayout):
-        return Operand.of(
-            x.value, replace(old, axis=layout.axis)
-        )  # It keeps its loop's rows; what it meets is checked.
+        # Inside a loop the rows cannot be rearranged, so only the axis is renamed. `align` checks the lengths later.
+        return Operand.of(x.value, replace(old, axis=layout.axis))
     single = core.all_true(core.equal(old.lengths, 1))
     if not isinstance(layout, SequenceLayout):
         value = core.require(x.value, single, "each sequence must have one frame")

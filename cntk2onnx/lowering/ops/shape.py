@@ -22,7 +22,7 @@ def existing_axis(axis: GraphAxis, x: Operand) -> int:
 @cntk_op("Reshape")
 def reshape(call: Call, x: Operand) -> Operand:
     """Replaces a range of axes. One new size may be inferred."""
-    # The bounds name axes of the column-major shape, where the range runs the other way and excludes its end.
+    # CNTK's range of axes is column-major and excludes its end. So its end gives our beginning, and vice versa.
     begin = position(call["endAxis"], x.rank) + 1 if "endAxis" in call else 0
     end = position(call["beginAxis"], x.rank) + 1 if "beginAxis" in call else x.rank
     if not 0 <= begin <= end <= x.rank:
@@ -145,9 +145,7 @@ def gather(call: Call, indices: Operand, table: Operand) -> Operand:
     """Looks truncated indices up along the table's first axis. One outside the table fails the run."""
     if table.rank == 0:
         raise GraphError("the table is a scalar")
-    whole = core.cast(indices.value, core.INT64)
-    # ONNX would count a negative index from the end.
-    whole = core.where(core.less(whole, 0), core.as_node(table.shape[0]), whole)
+    whole = core.checked_indices(core.cast(indices.value, core.INT64), table.shape[0], "a Gather")
     return indices.with_value(core.take(table.only_row(), whole))
 
 

@@ -16,7 +16,7 @@ def resume(call: Call, fresh: Node) -> Node:
     shape = fresh.shape[1:]
     if not all(isinstance(n, int) for n in shape):
         raise GraphError("its state has a free dimension, so the model cannot stream")
-    # By default the input has no rows, and the fresh state comes first.
+    # The input's default has no rows. Joined with the fresh state, the first rows are the given ones if there are any.
     rows = core.symbol("resumed")
     given = call.context.resumed[call.uid] = core.leaf("state", fresh.dtype, (rows, *shape))
     if call.context.origins is not None:
