@@ -20,13 +20,13 @@ from cntk.learners.schedules import Schedule
 from cntk.logging import ProgressWriter, get_trace_level, set_trace_level
 from cntk.ops import AVG_POOLING, MAX_POOLING
 from cntk.train.trainer import Trainer
-from cntk.variables import Constant, FreeDimension, InferredDimension, Parameter, Variable
+from cntk.variables import DATA_TYPES, Constant, FreeDimension, InferredDimension, Parameter, Variable
 from cntk2onnx.execution import settings
 
 Dictionary = dict
 minibatch_size_schedule = training_double_parameter_schedule = Schedule
 DeviceKind_CPU, DeviceKind_GPU = DeviceKind.CPU, DeviceKind.GPU
-DataType_Float, DataType_Double, DataType_Float16 = 1, 2, 4
+DataType_Unknown, DataType_Float, DataType_Double, _, DataType_Float16 = range(len(DATA_TYPES))
 PoolingType_Max, PoolingType_Average = MAX_POOLING, AVG_POOLING
 sentinel_value_for_auto_select_random_seed = AUTOMATIC_SEED
 
@@ -39,6 +39,11 @@ def constant_initializer(value: float = 0.0) -> float:
 def DictionaryValue(value: Any) -> Any:
     """The options of a deserializer are plain Python values."""
     return value
+
+
+def allow_renaming_functions() -> None:
+    """Lets a script change the name of a function that already has one."""
+    Function.allows_renaming = True
 
 
 def set_max_num_cputhreads(count: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from cntk._building.naming import name_functions
 from cntk._building.seeds import AUTOMATIC_SEED, chosen_seed
 from cntk2onnx.errors import GraphError
 
@@ -149,3 +150,6 @@ def bilinear(kernel_width: int, kernel_height: int) -> Callable[[Shape], NDArray
         return np.asarray(np.multiply.outer(np.eye(shape[0]), np.outer(ramp, ramp)))
 
     return fill
+
+
+name_functions(globals())

@@ -29,8 +29,8 @@ FreeDimension = FREE
 ShapeLike: TypeAlias = int | Sequence[int]
 Initializer: TypeAlias = Callable[[tuple[int, ...]], NDArray[Any]]
 
-_CNTK_DTYPES: dict[Any, Any] = {None: np.float32, "float": np.float32, 1: np.float32, 2: np.float64, 4: np.float16}
-"""The default, CNTK's name for float32, and the numbers of its DataType."""
+DATA_TYPES = (None, np.float32, np.float64, np.uint8, np.float16)
+"""In the order of the numbers that CNTK gives them. The first is a type that is not known yet."""
 DEFAULT_DTYPE: Any = default_override_or(np.float32)
 _BATCH = (Axis.default_batch_axis(),)
 _SEQUENCES = Axis.default_input_variable_dynamic_axes()
@@ -50,9 +50,9 @@ def as_shape(shape: ShapeLike) -> tuple[int, ...]:
 
 
 def as_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
-    """CNTK computes in floating point only, so integers become float32."""
-    named = _CNTK_DTYPES.get(dtype, dtype) if dtype is None or isinstance(dtype, str | int) else dtype
-    result = np.dtype(named)
+    """CNTK computes in floating point only, so integers become float32. Its name for that type is "float"."""
+    named: Any = DATA_TYPES[dtype] if isinstance(dtype, int) and 0 <= dtype < len(DATA_TYPES) else dtype
+    result = np.dtype(np.float32 if named is None or (isinstance(named, str) and named == "float") else named)
     if result.kind not in "biuf":
         raise TypeError(f"values must be numbers, not {result}")
     return result if result.kind == "f" else np.dtype(np.float32)
@@ -178,8 +178,9 @@ class Variable(Operators):
     def has_sequence_axis(self) -> bool:
         return len(self._typed().dynamic_axes or ()) > 1
 
-    def get_data_type(self) -> type[np.generic] | None:
-        return self.dtype
+    def get_data_type(self) -> int:
+        """The number by which `cntk_py` knows the type, such as DataType_Float."""
+        return DATA_TYPES.index(self.dtype)
 
     def as_parameter(self) -> Parameter:
         if not isinstance(self, Parameter):
@@ -225,6 +226,8 @@ class Stored(Variable):
             node.value = array
         if node.initializer is not None and INFERRED not in node.shape:
             node.value = node.initializer(node.shape).astype(node.dtype)
+        elif node.value is None and isinstance(dtype, int) and DATA_TYPES[dtype] is None:
+            node.dtype = None  # The op that decides its shape decides its type too.
 
     @property
     def value(self) -> NDArray[Any]:
@@ -258,6 +261,8 @@ class Parameter(Stored):
         device: object = None,
         name: str = "",
     ) -> None:
+        if overridden(None, "pure", default_override_or(False)):
+            raise TypeError("as in CNTK, a step function cannot create parameters; create its layers before it")
         dtype = overridden(Parameter, "dtype", dtype)
         self._store(Kind.PARAMETER, shape, 0 if init is None else init, _own_dtype(init, dtype), name)
 
@@ -294,9 +299,11 @@ def input_variable(
 
 
 def placeholder(
-    shape: ShapeLike | None = None, dynamic_axes: Axis | Sequence[Axis] | None = None, name: str = ""
+    shape: ShapeLike | str | None = None, dynamic_axes: Axis | Sequence[Axis] | None = None, name: str = ""
 ) -> Variable:
     """A stand-in that `replace_placeholders`, `as_block` or a call binds later."""
+    if isinstance(shape, str):  # CNTK lets a name pass in this place.
+        return placeholder(None, dynamic_axes, name or shape)
     sizes = None if shape is None or as_ints(shape) == UNKNOWN_SHAPE else as_shape(shape)
     return Variable.of(new_leaf(Kind.PLACEHOLDER, name, shape=sizes, dynamic_axes=plain_dynamic_axes(dynamic_axes)))
 

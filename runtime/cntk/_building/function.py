@@ -43,7 +43,9 @@ class Function(Operators, Runnable):
     Attributes that it lacks are looked up among the names of its nodes, and then on its output.
     """
 
+    node: model.GraphFunction
     _composite = True
+    allows_renaming: ClassVar[bool] = False
     # `cntk._methods` fills these in.
     train: ClassVar[Callable[..., Any]]
     test: ClassVar[Callable[..., Any]]
@@ -109,6 +111,8 @@ class Function(Operators, Runnable):
 
     @name.setter
     def name(self, name: str) -> None:
+        if self.name not in ("", name) and not Function.allows_renaming:
+            raise GraphError(f"the function is named {self.name!r}; to change that, cntk_py.allow_renaming_functions()")
         self.node.name = name
         for output in self.node.outputs:
             if output.owner is self.node:

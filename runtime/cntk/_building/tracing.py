@@ -47,8 +47,14 @@ def _argument(name: str, annotation: object) -> GraphVariable:
 
 
 def _stand_in(x: GraphVariable) -> GraphVariable:
-    fields = {"shape": x.shape, "dtype": x.dtype, "dynamic_axes": x.dynamic_axes, "is_sparse": x.is_sparse}
-    return edit.new_leaf(Kind.PLACEHOLDER, x.name, **fields)
+    """It has no name, as in CNTK, so a search by name finds the outer variable alone."""
+    fields: dict[str, Any] = {
+        "shape": x.shape,
+        "dtype": x.dtype,
+        "dynamic_axes": x.dynamic_axes,
+        "is_sparse": x.is_sparse,
+    }
+    return edit.new_leaf(Kind.PLACEHOLDER, **fields)
 
 
 def _run(body: Callable[..., Any], arguments: Sequence[GraphVariable]) -> GraphFunction:

@@ -65,7 +65,7 @@ class UserFunction(Operators):
         return tuple(x for x in self.inputs if not isinstance(x, Stored))
 
     @property
-    def node(self) -> model.GraphFunction:  # type: ignore[override]
+    def node(self) -> model.GraphFunction:
         """Lets an instance be an operand, as in CNTK, without a call of `user_function`."""
         return user_function(self).node
 
@@ -156,7 +156,11 @@ def user_function(user_func: UserFunction | Function) -> Function:
 
 
 def _declared(function: UserFunction) -> list[model.GraphVariable]:
-    outputs = function.infer_outputs()
+    try:
+        outputs = function.infer_outputs()
+    except AttributeError as error:
+        # This runs inside properties, where Python would take it for a missing attribute of the caller.
+        raise RuntimeError(f"infer_outputs of {function.op_name} failed: {error}") from error
     if not isinstance(outputs, list | tuple) or not outputs or not all(isinstance(x, Variable) for x in outputs):
         raise GraphError(
             f"infer_outputs of {function.op_name} must return a list of output_variable, not {outputs!r:.80}"

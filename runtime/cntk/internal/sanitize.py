@@ -23,7 +23,7 @@ def sanitize_shape(shape: Any) -> tuple[Any, ...]:
 
 
 def sanitize_precision(precision: Any) -> type[np.generic]:
-    return as_dtype(precision).type  # type: ignore[no-any-return]
+    return as_dtype(precision).type
 
 
 _as_tuple = sanitize_shape

@@ -9,6 +9,7 @@ import numpy as np
 
 from cntk import ops
 from cntk._building.function import BlockFunction, Function
+from cntk._building.naming import name_functions
 from cntk.axis import Axis
 from cntk.layers._options import GLOROT, IDENTITY, NO, YES, ZERO, layer
 from cntk.layers.blocks import _INFERRED, _initializer_for
@@ -214,7 +215,7 @@ def _convolution_of_rank(rank: int) -> Callable[..., Function]:
         settings = activation, init, pad, strides, True, bias, init_bias, reduction_rank, False, dilation, groups
         return Convolution(shape, num_filters, False, *settings, name=name)
 
-    make.__name__, make.__doc__ = f"Convolution{rank}D", f"`Convolution` with a filter of rank {rank}."
+    make.__doc__ = f"`Convolution` with a filter of rank {rank}."
     return layer(make)
 
 
@@ -236,7 +237,6 @@ def _transposed_of_rank(rank: int) -> Callable[..., Function]:
         settings = activation, init, pad, strides, True, bias, init_bias, output_shape, reduction_rank, dilation
         return ConvolutionTranspose(_per_axis(rank, "filter_shape", filter_shape), num_filters, *settings, name=name)
 
-    make.__name__ = f"ConvolutionTranspose{rank}D"
     make.__doc__ = f"`ConvolutionTranspose` with a filter of rank {rank}."
     return layer(make)
 
@@ -285,3 +285,6 @@ def MaxUnpooling(filter_shape: ShapeLike, strides: ShapeLike = 1, pad: Any = Fal
         return ops.unpooling(x, y, ops.MAX_UNPOOLING, *window)
 
     return BlockFunction("MaxUnpooling", name)(unpool)
+
+
+name_functions(globals())

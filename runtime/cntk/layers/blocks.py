@@ -7,9 +7,10 @@ Each layer adds its terms in the order that CNTK does. That order decides the or
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from cntk import ops
 from cntk._building.function import BlockFunction, Function
@@ -169,4 +170,4 @@ def _get_initial_state_or_default(initial_state: Any) -> Any:
         return tuple(map(_get_initial_state_or_default, initial_state))
     if initial_state is None:
         return Constant(0)
-    return Constant(initial_state, 1) if isinstance(initial_state, numbers.Real) else initial_state
+    return Constant(initial_state, 1) if isinstance(initial_state, int | float | np.number) else initial_state

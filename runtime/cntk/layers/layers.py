@@ -104,11 +104,16 @@ def BatchNormalization(
         Constant(0, _INFERRED, dtype, name="aggregate_mean"),
         Constant(0, _INFERRED, dtype, name="aggregate_variance"),
     )
-    count = Constant(0, (), dtype, name="aggregate_count")
-    settings = normalization_time_constant, blend_time_constant, epsilon, not use_cntk_engine, disable_regularization
-    return BlockFunction("BatchNormalization", name)(
-        lambda x: ops.batch_normalization(x, *stored, map_rank == 1, *settings, running_count=count)
-    )
+    settings: dict[str, Any] = {
+        "spatial": map_rank == 1,
+        "normalization_time_constant": normalization_time_constant,
+        "blend_time_constant": blend_time_constant,
+        "epsilon": epsilon,
+        "use_cudnn_engine": not use_cntk_engine,
+        "disable_regularization": disable_regularization,
+        "running_count": Constant(0, (), dtype, name="aggregate_count"),
+    }
+    return BlockFunction("BatchNormalization", name)(lambda x: ops.batch_normalization(x, *stored, **settings))
 
 
 @layer

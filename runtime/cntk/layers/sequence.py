@@ -10,10 +10,12 @@ from cntk._building import tracing
 from cntk._building.function import BlockFunction, Function
 from cntk._building.signatures import required_arguments
 from cntk.axis import AxisLike
+from cntk.default_options import default_options
 from cntk.layers._options import NO, ZERO, layer, named
 from cntk.layers.blocks import ForwardDeclaration, _get_initial_state_or_default
 from cntk.ops import sequence
 from cntk.variables import Variable
+from cntk2onnx.errors import GraphError
 
 __all__ = ["Delay", "Fold", "PastValueWindow", "Recurrence", "RecurrenceFrom", "UnfoldFrom"]
 
@@ -46,7 +48,8 @@ def PastValueWindow(window_size: int, axis: AxisLike, go_backwards: bool = NO, n
 
 
 def _traced_step(step_function: Callable[..., Any]) -> Function:
-    step = Function(step_function)
+    with default_options(pure=True):
+        step = Function(step_function)
     names = [x.name or x.uid for x in step.signature]
     if not isinstance(step_function, Function) and len(names) > len(required_arguments(step_function)):
         raise TypeError(
@@ -75,7 +78,9 @@ def RecurrenceFrom(
 ) -> Function:
     """Like `Recurrence`, but the initial states are arguments: `(*initial_states, x)`."""
     step = _traced_step(step_function)
-    names = [_STATE_NAMES[i] if i < len(_STATE_NAMES) else f"state{i}" for i in range(len(step.outputs))]
+    if len(step.outputs) > len(_STATE_NAMES):
+        raise GraphError(f"as in CNTK, a recurrence has at most {len(_STATE_NAMES)} states; splice some together")
+    names = _STATE_NAMES[: len(step.outputs)]
 
     def recurrence(*arguments: Variable) -> Function:
         return _loop(step, arguments[:-1], arguments[-1], go_backwards, return_full_state)

@@ -11,7 +11,7 @@ from cntk import ops
 from cntk._building.function import Function
 from cntk.layers import LSTM, Recurrence, RNNStep
 from cntk.misc.converter import convert
-from cntk.variables import Variable
+from cntk.variables import Stored, Variable
 from cntk2onnx.errors import UnsupportedError
 from cntk2onnx.lowering.ops.context import Call, Context
 from cntk2onnx.lowering.ops.rnn_stack import blob_shapes
@@ -40,11 +40,13 @@ def convert_optimized_rnnstack(cudnn_model: Function) -> Function:
 def _cells(stack: Function) -> list[list[Function]]:
     """For each layer, the cell of each direction."""
     (x, blob), settings = stack.inputs, stack.node.attributes
+    if not isinstance(blob, Stored):
+        raise UnsupportedError("the weights of the stack are computed, so layers cannot hold them")
     kind, size = settings["recurrentOp"], settings["hiddenSize"]
     if kind not in _ACTIVATIONS:
         raise UnsupportedError(f"as in CNTK, a stack of {kind!r} cells has no equivalent among the layers")
     shapes = blob_shapes(Call(stack.uid, settings, Context()), math.prod(x.shape))
-    pieces = np.split(np.ravel(blob.node.value), np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    pieces = np.split(blob.value.ravel(), np.cumsum([math.prod(shape) for shape in shapes])[:-1])
     parts = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
     matrices, biases = iter(parts[: len(parts) // 2]), iter(parts[len(parts) // 2 :])
 

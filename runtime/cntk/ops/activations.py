@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cntk._building.function import Function
+from cntk._building.naming import name_functions
 from cntk._building.primitives import Tensor, block, operands, primitive
 from cntk.axis import AxisLike, plain_axis
 from cntk.ops import elementwise
@@ -99,3 +100,6 @@ def log_softmax(x: Tensor, axis: AxisLike = None, name: str = "") -> Function:
         return shifted - log(reduce_axis("Sum", exp(shifted), along))
 
     return block("LogSoftmax", inside, x, name=name, attributes={"axis": plain_axis(along)})
+
+
+name_functions(globals())

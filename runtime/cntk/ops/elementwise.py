@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from numpy.typing import DTypeLike
 
 from cntk._building.function import Function
+from cntk._building.naming import name_functions
 from cntk._building.primitives import Tensor, alike, binary, block, on_same_axes, operands, primitive
 from cntk.ops.structure import unfolded
 from cntk.variables import as_dtype
@@ -209,3 +210,6 @@ def eye_like(x: Tensor, sparse_output: bool = True, name: str = "") -> Function:
 def cast(node_input: Tensor, dtype: DTypeLike, name: str = "") -> Function:
     """Converts to another floating-point type."""
     return primitive("Cast", *alike(node_input), name=name, attributes={"newDataType": as_dtype(dtype)})
+
+
+name_functions(globals())

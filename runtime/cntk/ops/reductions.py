@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from cntk._building.function import Function
+from cntk._building.naming import name_functions
 from cntk._building.primitives import Tensor, block, primitive
 from cntk.axis import AxesLike, AxisLike, plain_axes, plain_axis
 from cntk.ops.elementwise import sqrt
@@ -93,3 +94,6 @@ def argmax(x: Tensor, axis: AxisLike = None, name: str = "") -> Function:
 def argmin(x: Tensor, axis: AxisLike = None, name: str = "") -> Function:
     """The index of the first minimum along an axis, or in the flattened sample."""
     return reduce_axis("Argmin", x, axis, name)
+
+
+name_functions(globals())
