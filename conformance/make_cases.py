@@ -6,7 +6,7 @@ A case that exists is left alone; delete its folder to record it again.
 import sys
 from pathlib import Path
 
-from recipes import convolution, elementwise, files, linear, losses, recurrence, sequences, shapes  # noqa: F401
+from recipes import convolution, elementwise, files, linear, losses, netopt, recurrence, sequences, shapes  # noqa: F401
 from recipes.kit import RECIPES, Kit, in_own_process
 
 CASES = Path(__file__).parent / "cases"

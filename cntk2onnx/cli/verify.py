@@ -113,7 +113,9 @@ def _results(arguments: argparse.Namespace) -> Iterator[Result]:
         session = Session(model, arguments.device)
         yield from (verify_export(folder, session, tolerance) for folder in folders)
     else:
-        yield from (verify_case(folder, convert, tolerance, model) for folder in folders)
+        # Recorded gradients are sums over sequences of unequal length, which a portable file cannot take at once.
+        gradients = options.resolved_target().ragged
+        yield from (verify_case(folder, convert, tolerance, model, gradients=gradients) for folder in folders)
 
 
 def _split(paths: Sequence[Path]) -> tuple[Path, Sequence[Path]]:

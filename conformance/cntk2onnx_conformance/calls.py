@@ -80,5 +80,6 @@ def _selections(feed: Feed, signature: Signature) -> list[Array | None]:
 
 def _as_samples(value: RecordedValue, signature: Signature) -> RecordedValue:
     """Where each frame is a row, a fixed batch size counts frames."""
-    counts_frames = signature.batch_size and not any(entry.keeps_sequences for entry in signature.inputs)
+    layouts = {entry.layout for entry in given_by_caller(signature.inputs + signature.outputs)}
+    counts_frames = signature.batch_size and layouts <= {"frames", "static"}
     return RecordedValue(value.array) if counts_frames else value

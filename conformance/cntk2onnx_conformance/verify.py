@@ -19,7 +19,9 @@ _REFUSALS = (DataError, InputError, RunError, SetupError, OSError)
 """These end the check of one case. Anything else is a bug of ours, and must show as such."""
 
 
-def verify_case(folder: Path, convert: Convert, tolerance: Tolerance, model: Path | None = None) -> Result:
+def verify_case(
+    folder: Path, convert: Convert, tolerance: Tolerance, model: Path | None = None, *, gradients: bool = True
+) -> Result:
     """Checks the conversion of the case's own CNTK file, or of `model` in its place.
 
     Outputs, inner nodes and gradients each get their own conversion, because asking for more changes the graph.
@@ -32,7 +34,11 @@ def verify_case(folder: Path, convert: Convert, tolerance: Tolerance, model: Pat
         if case.nodes:
             result.rows += _compare(case, "node", case.nodes, convert(path, _ids(case.nodes), ()), tolerance)
             result.divergence = first_divergence(result.nodes)
-        if case.gradients:
+        if not gradients:
+            skipped = [Row("gradient", x.id, x.name, skipped="the target is for inference") for x in case.gradients]
+            tell_apart(skipped)
+            result.rows += skipped
+        elif case.gradients:
             session = convert(path, outputs[:1], _ids(case.gradients))
             result.rows += _compare(case, "gradient", case.gradients, session, tolerance)
     except _REFUSALS as error:

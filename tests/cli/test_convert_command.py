@@ -78,6 +78,12 @@ def test_shape_and_training_flags(cli, save):
     assert "rng" in out
 
 
+def test_a_portable_file_is_described_and_checked(cli, tagger):
+    status, out, _ = cli("convert", tagger, "--target", "portable")
+    assert status == 0
+    assert "equally long sequences" in out and "a batch agrees" in out
+
+
 def test_inlined_file_has_only_standard_ops(tagger):
     assert convert(tagger).functions
     model = convert(tagger, inline_functions=True)

@@ -6,7 +6,7 @@ from tests.plain_graphs import fed, times
 
 
 def test_it_reports_on_the_start_of_the_users_data_or_on_made_up_data(cli, save, tmp_path):
-    model = save(times(fed("x", (64,)), np.eye(64), "y"))
+    model = save(times(fed("x", (64,)), np.eye(64)[::-1], "y"))
     status, out, err = cli("convert", model, "--quantize", "int8")
     assert (status, err) == (0, "")
     assert "Checked in float" in out and "matrix products (1)" in out and "on made-up data" in out

@@ -47,6 +47,8 @@ def test_exported_cases_pass_on_plain_onnx_runtime(tmp_path, case, sequences):
         "--ids words --rename tags=scores",
         "--outputs loss --dense labels",
         "--batch-size 3",
+        "--target portable",
+        "--opset 12 --batch-size 2 --ids words",
         "--quantize float16",
     ],
 )
@@ -54,6 +56,18 @@ def test_the_file_is_the_one_that_convert_writes(tmp_path, flags):
     assert export_and_run(EXAMPLE, tmp_path / "test", flags)
     assert main(["convert", str(EXAMPLE / "model.cntk"), "-o", str(tmp_path / "model.onnx"), *flags.split()]) == 0
     assert (tmp_path / "model.onnx").read_bytes() == (tmp_path / "test" / "model.onnx").read_bytes()
+
+
+def test_a_fixed_length_takes_the_sequences_of_that_length(tmp_path, capsys):
+    case = CASES / "sequences" / "time-slice-head"
+    assert export_and_run(case, tmp_path / "test", "--all-outputs --target portable --sequence-length 4") == [1]
+    assert main(["export-cases", str(case), "-o", str(tmp_path / "none"), "--opset=15", "--sequence-length=99"]) == 2
+    assert "no batch or sequence of a size that the file takes" in capsys.readouterr().err
+
+
+def test_a_length_that_depends_on_the_data_is_recorded_for_each_sample(tmp_path):
+    case = CASES / "sequences" / "to-sequence-with-lengths"
+    assert set(export_and_run(case, tmp_path / "test", "--all-outputs --target portable")) == {1}
 
 
 def test_a_fixed_batch_size_cuts_the_recorded_batches(tmp_path):

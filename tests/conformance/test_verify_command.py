@@ -259,9 +259,10 @@ def test_rows_of_one_name_can_be_told_apart(verify):
     assert sum(label.startswith("W (Parameter") for label in labels) == 2
 
 
-def test_a_file_with_a_fixed_batch_size_is_checked_against_a_case(verify):
-    cntk2onnx.convert(MODEL, "right.onnx", batch_size=3)
-    cntk2onnx.convert(with_one_weight_changed(EXAMPLE, "E"), "wrong.onnx", batch_size=3)
+@pytest.mark.parametrize("options", [{"batch_size": 3}, {"target": "portable"}, {"opset": 9, "batch_size": 2}], ids=str)
+def test_a_file_that_takes_other_batches_than_the_recorded_ones(verify, options):
+    cntk2onnx.convert(MODEL, "right.onnx", **options)
+    cntk2onnx.convert(with_one_weight_changed(EXAMPLE, "E"), "wrong.onnx", **options)
     assert [verify(path, EXAMPLE)[0] for path in ("right.onnx", "wrong.onnx")] == [0, 1]
 
 
@@ -270,3 +271,10 @@ def test_our_own_bug_is_not_blamed_on_the_case(verify, monkeypatch):
     status, text = verify(EXAMPLE)
     assert status == 70
     assert "a bug in cntk2onnx" in text
+
+
+def test_a_portable_conversion_is_compared_without_gradients(verify):
+    status, text = verify(EXAMPLE, "--target", "portable")
+    assert status == 0
+    assert "No inner node diverges" in text and "the target is for inference" in text
+    assert verify(with_one_weight_changed(EXAMPLE, "E"), EXAMPLE, "--target", "portable")[0] == 1
