@@ -98,6 +98,12 @@ class Parts:
         """The request's variables may lie inside the blocks under `scope`."""
         self.request, self.root = request, combine([*(scope.outputs if scope else ()), *request.outputs, *request.wrt])
         self._index = GraphIndex(self.root)
+        if scope and not {*request.outputs} <= {*scope.outputs}:
+            known = GraphIndex(scope).variables
+            if strangers := [x for x in request.outputs if x not in known]:
+                raise GraphError(
+                    f"{label(strangers[0])} is not part of this function; combine the two to evaluate both"
+                )
         self.steps = Steps(self._index, [*request.outputs, *request.wrt])
         if unbound := [x for x in self.steps.leaves if x.kind == Kind.PLACEHOLDER]:
             raise GraphError(f"{label(unbound[0])} is not bound; call the function on a variable, or replace it")

@@ -31,10 +31,8 @@ def plain_data(variable: GraphVariable, data: Any) -> Any:
     """What a Session takes."""
     if isinstance(data, MinibatchData):
         data = data.data
-    if isinstance(data, Value):
+    if isinstance(data, Value | NDArrayView):
         return data.batch_for(variable.shape or ())
-    if isinstance(data, NDArrayView):
-        return data.batch
     return data.value if isinstance(data, Stored) else data
 
 
@@ -77,5 +75,7 @@ def ends_sweep(arguments: Any) -> bool | None:
 
 
 def is_empty(arguments: Any) -> bool:
-    """Whether it is what a reader gives once its data has ended."""
-    return arguments is None or (isinstance(arguments, Mapping) and not arguments)
+    """Whether it is what a reader gives once its data has ended, or to a process that gets no part of a minibatch."""
+    if not isinstance(arguments, Mapping):
+        return arguments is None
+    return all(isinstance(data, MinibatchData) and not data.num_samples for data in arguments.values())

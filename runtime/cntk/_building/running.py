@@ -109,6 +109,8 @@ class Runnable:
         return values[0] if len(wanted) == 1 else results_of(wanted, values)
 
     def _distinct(self, outputs: Any) -> tuple[model.GraphVariable, ...]:
+        if isinstance(outputs, list) and any(isinstance(item, list | tuple) for item in outputs):
+            raise TypeError("expected a list of variables or functions, not a list of lists")
         return tuple(dict.fromkeys(self.node.outputs if outputs is None else variables_of(outputs)))
 
     def _run(self, request: Request, arguments: Any, device: object, as_numpy: bool) -> list[Any]:

@@ -10,29 +10,37 @@ import numpy as np
 
 from cntk._building.running import variables_of
 from cntk.device import session_device
-from cntk.learners.learner import Arrays, Learner
+from cntk.learners.learner import Arrays, Learner, learnable
 from cntk.learners.schedules import Schedule
 from cntk.variables import constant
 from cntk2onnx.errors import Error
 from cntk2onnx.execution.program import Minibatch, Programs
 from cntk2onnx.execution.request import Request
 from cntk2onnx.graph.edit import label
-from cntk2onnx.graph.model import GraphVariable
+from cntk2onnx.graph.model import GraphVariable, Kind
 
 
 def universal(update_func: Callable[..., Any], parameters: Iterable[Any]) -> Learner:
     """`update_func(parameters, gradients)` returns a function that assigns the parameters their next values."""
     if len(inspect.signature(update_func).parameters) != 2:
         raise Error("update_func must take two arguments: the parameters and their gradients")
-    return _GraphLearner(update_func, parameters)
+    parameters = list(parameters)
+    gradients = [constant(0, x.shape, x.dtype, name="grad") for x in learnable(parameters)]
+    return universal_learner(parameters, gradients, update_func(parameters, gradients))
+
+
+def universal_learner(parameters: Iterable[Any], gradients: Iterable[Any], update_function: Any) -> Learner:
+    """Each update gives the constants `gradients` their values, and evaluates `update_function`."""
+    return _GraphLearner(parameters, gradients, update_function)
 
 
 class _GraphLearner(Learner):
-    def __init__(self, update_func: Callable[..., Any], parameters: Iterable[Any]) -> None:
+    def __init__(self, parameters: Iterable[Any], gradients: Iterable[Any], update_function: Any) -> None:
         super().__init__(parameters, Schedule((1.0,)))
-        gradients = [constant(0, x.shape, x.dtype, name="grad") for x in self.graph_parameters]
-        request = Request(tuple(variables_of(update_func(self.parameters, gradients))))
+        request = Request(tuple(variables_of(update_function)))
         self._gradients, self._program = variables_of(gradients), Programs()[request]
+        if [(x.kind, x.shape) for x in self._gradients] != [(Kind.CONSTANT, x.shape) for x in self.graph_parameters]:
+            raise Error("each parameter needs a constant of its shape for its gradient")
         if unused := [x for x in self.graph_parameters if x not in self._program.parts.stored]:
             raise Error(f"the update function does not use {label(unused[0])}")
 

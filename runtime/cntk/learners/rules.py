@@ -24,6 +24,7 @@ Step = tuple[Node, Sequence[Node]]
 """The parameter's next value, and the next values of its slots."""
 _clip = Elementwise(lambda op, low, high, x: op.Clip(x, low, high), lambda low, high, x: np.clip(x, low, high))
 _SMALLEST = float(np.finfo(np.float32).tiny)
+_UNBOUNDED = 1e20
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,11 @@ class RmsProp(Adagrad):
             core.maximum(slots[2] * self.decrease, self.smallest),
         )
         factors = steps / core.sqrt(variance + float(np.float32(1e-6)))
-        return self._moved(value, Gradient(gradient.value), factors, pace), [variance, signs, steps]
+        moved = self._moved(value, Gradient(gradient.value), factors, pace)
+        if self.normalizes and self.largest > _UNBOUNDED:
+            # Once a step size has overflowed, CNTK multiplies by 0 in a way that leaves the parameter as it is.
+            moved = core.where(core.equal(core.sum_all(factors), math.inf), value, moved)
+        return moved, [variance, signs, steps]
 
 
 @dataclass(frozen=True)

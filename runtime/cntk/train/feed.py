@@ -22,11 +22,14 @@ class Feed:
         """A source of test data that has no mapping of its own uses that of the training data."""
         return self if self.streams else replace(self, streams=training.streams)
 
-    def limit(self, max_samples: int | None) -> int:
+    def limit(self, max_samples: int | None, purpose: str) -> int:
         if max_samples is not None and max_samples < sys.maxsize:
             return max_samples
         if self.source.is_infinite():
-            raise Error("the minibatch source never ends; give it max_samples or max_sweeps")
+            raise Error(
+                f"{purpose} minibatch source must have a limited number of samples or sweeps: "
+                "give it max_samples or max_sweeps"
+            )
         return sys.maxsize
 
     def next(self, size: int, processes: int = 1, rank: int = 0) -> dict[Any, Any]:

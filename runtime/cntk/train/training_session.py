@@ -126,9 +126,10 @@ def run_test(
     device: object = None,
     max_samples: int | None = None,
     processes: tuple[int, int] = (1, 0),
+    purpose: str = "Test",
 ) -> tuple[float, int, int]:
     """Tests on all of the feed and has that summarized. Returns the average, the samples and the minibatches."""
-    limit = feed.limit(max_samples)
+    limit = feed.limit(max_samples, purpose)
     total, samples, minibatches = 0.0, 0, 0
     while True:
         data = feed.next(min(int(sizes[samples]), limit - samples), *processes)
@@ -189,7 +190,7 @@ class TrainingSession:
             print(f"Restoring training session from the checkpoint '{latest}'", file=sys.stderr)
             self.restore_from_checkpoint(latest)
             restored = trainer.total_number_of_samples_seen
-        self._train_until(self._feed.limit(self._max_samples))
+        self._train_until(self._feed.limit(self._max_samples, "Train"))
         if trainer.total_number_of_samples_seen != restored:
             for duty in self._duties:
                 seen = trainer.total_number_of_units_seen(duty.unit)
@@ -229,7 +230,8 @@ class TrainingSession:
 
     def on_cross_validation_end(self, index: int, average_error: float, num_samples: int, num_minibatches: int) -> bool:
         callback = self._validation.callback
-        return callback is None or callback(index, average_error, num_samples, num_minibatches) not in (False,)
+        verdict = callback(index, average_error, num_samples, num_minibatches) if callback else None
+        return verdict is None or bool(verdict)
 
     def _save(self, index: int) -> bool:
         self._save_as(f"{self._checkpoints.path}{index if self._checkpoints.preserve_all else ''}")
@@ -249,7 +251,15 @@ class TrainingSession:
             results: tuple[float, int, int] = 0, 0, 0
             if config.feed:
                 with (feed := config.feed.like(self._feed)).rewound():
-                    results = run_test(trainer, feed, config.sizes, self._device, config.max_samples, trainer.processes)
+                    results = run_test(
+                        trainer,
+                        feed,
+                        config.sizes,
+                        self._device,
+                        config.max_samples,
+                        trainer.processes,
+                        "Cross validation",
+                    )
             return self.on_cross_validation_end(index, *results)
 
 

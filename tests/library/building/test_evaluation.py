@@ -1,13 +1,19 @@
 """Values, gradients, and the state that evaluation reads from the graph and writes back."""
 
+import gc
+import json
+
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cntk2onnx as C
 from cntk2onnx.backend import onnx_file
 from cntk2onnx.execution import cache, request
+from cntk2onnx.execution import settings as process
 
 ONES = np.ones((1, 200), np.float32)
 
@@ -133,3 +139,111 @@ def test_arguments_follow_a_placeholder_that_was_bound_through_another_function(
         outer.eval({"x": [[3]]})
     inner.replace_placeholder(C.input_variable(1, name="x"))
     assert outer.eval({"x": [[3]]}) == 9
+
+
+def test_graphs_of_one_structure_share_a_conversion(conversions):
+    x = C.input_variable(200)
+    z = C.times(x, C.parameter((200, 30), 1))
+    assert all(C.negate(z).eval(ONES)[0, 0] == -200 for _ in range(3))
+    assert len(conversions) == 1
+    for value in range(10):
+        z.parameters[0].value = np.full((200, 30), value)
+        assert (z.clone("freeze") + value).eval(ONES)[0, 0] == 201 * value
+    assert len(conversions) <= 5
+
+
+def test_graphs_that_differ_do_not(conversions):
+    x, data = C.input_variable(3), np.float32([[1, 2, 4]])
+    y = x * 2
+    results = [f.eval(data).tolist() for f in (x[0], x[1], y - x, x - y, C.minus(y, y))]
+    assert results == [[[1]], [[2]], [[1, 2, 4]], [[-1, -2, -4]], [[0, 0, 0]]]
+    for size in range(1, 2 + cache.MAX_STRUCTURES):
+        C.relu(C.parameter(size)).eval()
+    assert len(cache._recent) == cache.MAX_STRUCTURES
+
+
+def test_a_shared_conversion_draws_with_each_graphs_own_seed():
+    first, second, third = (C.random.uniform(4, seed=seed).eval() for seed in (1, 2, 1))
+    assert_array_equal(first, third)
+    assert not np.array_equal(first, second)
+
+
+def test_a_dropped_model_leaves_no_session(conversions):
+    C.times(C.input_variable(200), C.parameter((200, 30), 1)).eval(ONES)
+    gc.collect()
+    assert [latest.compiled for latest in cache._recent.values()] == [None]
+
+
+def test_an_expression_of_constants_needs_no_conversion(conversions):
+    expression = C.exp(C.constant([0, 1])) * 2
+    expression.eval()[0] = 7
+    assert_allclose(expression.eval(), [2, 2 * np.e])
+    assert not conversions
+
+
+def test_backward_does_not_call_a_user_function_again():
+    calls = []
+
+    class Doubling(C.UserFunction):
+        def infer_outputs(self):
+            return [C.output_variable((1,), np.float32, self.inputs[0].dynamic_axes)]
+
+        def forward(self, argument, device=None, outputs_to_retain=None):
+            calls.append(argument)
+            return None, 2 * argument
+
+        def backward(self, state, root_gradients):
+            return 2 * root_gradients
+
+    x, w = C.input_variable(1, needs_gradient=True), C.parameter(1, 3)
+    z = C.square(C.user_function(Doubling([x * w])))
+    state, values = z.forward([[1]], keep_for_backward=[z])
+    values[z][...] = 0
+    assert [z.backward(state, np.float32([[1]]), [each])[each].item() for each in (x, w)] == [72, 24]
+    assert len(calls) == 1
+
+
+def test_assign_waits_for_the_backward_pass():
+    w = C.parameter((), 1)
+    step = C.assign(w, w + 1)
+    state, values = step.forward({}, keep_for_backward=[step])
+    assert w.value == 1
+    step.backward(state, values, [w])
+    assert w.value == 2
+
+
+def test_what_cntk_keeps_sparse_comes_as_a_sparse_matrix():
+    rows = C.one_hot(C.sequence.input_variable(()), 3, sparse_output=True).eval([np.float32([2, 0])])
+    assert rows[0].indices.tolist() == [2, 0]
+
+
+@settings(max_examples=8)
+@given(st.lists(st.tuples(*[st.tuples(st.integers(1, 3), st.booleans())] * 2), min_size=1, max_size=4), st.booleans())
+def test_start_flags_continue_sequences(calls, first_has_flags):
+    x = C.sequence.input_variable(1)
+    sums = C.layers.Recurrence(C.plus)(C.sequence.past_value(x, time_step=2))
+    whole = [np.float32([[1], [2]]), np.float32([[3]])]
+    buffers = [each.copy() for each in whole]
+    sums.eval((buffers, [True, True]) if first_has_flags else buffers)
+    buffers[0][...] = 0
+    for number, call in enumerate(calls):
+        chunks, starts = [np.full((n, 1), number + n, np.float32) for n, _ in call], [start for _, start in call]
+        whole = [new if start else np.vstack([old, new]) for old, new, start in zip(whole, chunks, starts, strict=True)]
+        for result, frames in zip(sums.eval((chunks, starts)), whole, strict=True):
+            assert_array_equal(result.ravel(), np.r_[0, 0, frames.cumsum()][len(frames) - len(result) : len(frames)])
+
+
+@pytest.mark.parametrize(("op", "cause"), [(C.sequence.past_value, "no sequence 0"), (C.sequence.reduce_sum, "whole")])
+def test_a_sequence_that_cannot_go_on_is_refused(op, cause):
+    with pytest.raises(C.GraphError, match=cause):
+        op(C.sequence.input_variable(1)).eval(([np.float32([[1]])], [False]))
+
+
+def test_the_profiler_records_only_while_it_is_enabled(tmp_path):
+    z = C.tanh(C.input_variable(200))
+    process.start_profiler(tmp_path)
+    for enabled in (False, True, True, False):
+        process.enable_profiler(enabled)
+        z.eval(ONES)
+    (trace,) = process.stop_profiler()
+    assert [event["name"] for event in json.loads(trace.read_text())].count("model_run") == 2

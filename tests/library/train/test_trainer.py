@@ -221,3 +221,80 @@ def test_the_manual_learns_with_sampled_softmax(tmp_path, monkeypatch):
     assert logits[0].argmax(1).tolist() == [7, 14, 21]
     assert names["report"]["metric_average"] < 0.1
     assert 0 < abs(names["tuned_table"] - names["table"].value).max() < 0.2
+
+
+def test_a_checkpoint_is_a_model_with_cntks_outputs(tmp_path):
+    model = network()
+    train(trainer_of(model), range(2)).save_checkpoint(tmp_path / "run")
+    saved = C.load_model(tmp_path / "run")
+    assert [x.name for x in saved.outputs] == ["z", "", "aggregateLoss", "", "aggregateEvalMetric"]
+    np.testing.assert_equal(values(saved), values(model))
+
+
+def test_values_that_were_read_or_cloned_survive_later_steps():
+    model = network()
+    z, trainer, x = model.outputs[0].owner, train(trainer_of(model), range(3)), batch(9)["x"]
+    frozen, (state, before) = z.clone("freeze"), z.forward(x, keep_for_backward=[z])
+    ones = np.ones_like(before[z])
+    expected = z.eval(x), z.backward(state, ones, model.parameters)
+    train(trainer, range(4))
+    np.testing.assert_allclose(frozen.eval(x), expected[0], atol=0.05)  # `forward` has moved the running statistics.
+    np.testing.assert_equal(z.backward(state, ones, model.parameters), expected[1])
+
+
+def test_a_failed_step_changes_nothing():
+    index, w = C.input_variable((), name="index"), C.parameter(3, 1)
+    trainer = C.Trainer(None, C.gather(w, index), C.momentum_sgd([w], 1, 0.5, unit_gain=False))
+    for _ in range(2):
+        trainer.train_minibatch(np.float32([0]))
+        with pytest.raises(ValueError, match="failed"):
+            trainer.train_minibatch(np.float32([3]))
+    assert (w.value.tolist(), trainer.total_number_of_samples_seen) == ([-1.5, 1, 1], 2)
+
+
+@settings(max_examples=5)
+@given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=5), min_size=2, max_size=4), st.booleans())
+def test_a_large_table_changes_only_where_it_was_read(minibatches, gathered):
+    table, expected = C.parameter((2**14, 4), 1), np.ones((2**14, 4), np.float32)
+    word = C.input_variable(())
+    rows = C.gather(table, word) if gathered else C.times(C.one_hot(word, 2**14), table)
+    trainer, copies = C.Trainer(None, C.reduce_sum(C.square(rows)), C.sgd([table], 0.125, minibatch_size=1)), []
+    for step, words in enumerate(minibatches):
+        trainer.train_minibatch(np.float32(words) * 1000)
+        np.subtract.at(expected, np.array(words) * 1000, expected[np.array(words) * 1000] / 4)
+        if step % 2 == 0:
+            copies.append((rows.clone("freeze").constants[0], expected.copy()))
+    for variable, value in [(table, expected), *copies]:
+        np.testing.assert_allclose(variable.value, value, atol=1e-6)
+
+
+def test_update_takes_gradients_from_anywhere():
+    w = C.parameter(2, 0)
+    learner = C.momentum_sgd([w], [1, 0.5], 0.5, unit_gain=False)
+    assert learner.update({w: np.float32([4, 8])}, 4, is_sweep_end=True)
+    learner.update({w: C.NDArrayView.from_dense(np.float32([2, 2]))}, 1)
+    assert (w.value.tolist(), learner.total_number_of_samples_seen) == ([-2.5, -4], 5)
+
+
+def test_noise_has_its_size_and_resumes():
+    w = C.parameter(10_000, 0)
+    learner = C.sgd([w], 1, gaussian_noise_injection_std_dev=0.5)
+    checkpoint, steps = learner.create_checkpoint(), []
+    for step in range(3):
+        w.value = np.zeros(10_000)
+        if step == 2:
+            learner.restore_from_checkpoint(checkpoint)
+        learner.update({w: np.zeros(10_000)}, 1)
+        steps.append(w.value)
+    assert steps[0].std() == pytest.approx(0.5, rel=0.03)
+    assert abs(np.corrcoef(steps[0], steps[1])[0, 1]) < 0.04
+    np.testing.assert_array_equal(steps[0], steps[2])
+
+
+def test_an_exported_step_follows_sweeps_and_rests():
+    step = C.Session(quadratic(lambda p: C.momentum_sgd(p, [0.5, 0.25, 0, 1], 0))[0].export_step())
+    reached = []
+    for _ in range(4):
+        step.run({"x": np.float32([8]), "sweep_end": 1})
+        reached.append(step.save_state()["w"].item())
+    assert reached == [4, 5, 5, 5]
