@@ -36,6 +36,7 @@ from cntk.eval import *
 from cntk.initializer import *
 from cntk.internal import *
 from cntk.internal.utils import get_data_type as get_data_type
+from cntk.io import INFINITELY_REPEAT as INFINITELY_REPEAT
 from cntk.learners import *
 from cntk.losses import *
 from cntk.metrics import *

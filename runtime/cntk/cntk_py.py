@@ -15,6 +15,7 @@ from cntk.core import MinibatchData, NDArrayView, Value
 from cntk.debugging.debug import set_checked_mode, set_computation_network_trace_level
 from cntk.device import DeviceDescriptor, DeviceKind
 from cntk.eval import Evaluator
+from cntk.learners.by_graph import universal_learner
 from cntk.learners.learner import Learner
 from cntk.learners.schedules import Schedule
 from cntk.logging import ProgressWriter, get_trace_level, set_trace_level

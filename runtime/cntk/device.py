@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import enum
 import functools
@@ -12,6 +13,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from cntk2onnx.errors import Error
+from cntk2onnx_runtime.backend import check_device
+from cntk2onnx_runtime.errors import SetupError
 
 __all__ = [
     "DeviceDescriptor", "DeviceKind", "all_devices", "cpu", "get_gpu_properties", "gpu", "set_excluded_devices",
@@ -33,17 +36,17 @@ def cpu() -> DeviceDescriptor:
 
 
 def gpu(device_id: int) -> DeviceDescriptor:
-    """Raises if there is no such GPU."""
-    if not 0 <= operator.index(device_id) < _gpu_count():
-        raise Error(
-            f"Specified GPU device id ({device_id}) is invalid: there are {_gpu_count()} usable GPUs. A GPU needs an "
-            "NVIDIA driver and the gpu extra of cntk2onnx in place of the cpu one."
-        )
-    return DeviceDescriptor(f"cuda:{device_id}")
+    """Raises unless a small model really runs on this GPU."""
+    device = f"cuda:{operator.index(device_id)}"
+    try:
+        check_device(device)
+    except SetupError as error:
+        raise Error(f"Specified GPU device id ({device_id}) is invalid: {error}") from None
+    return DeviceDescriptor(device)
 
 
 def all_devices() -> tuple[DeviceDescriptor, ...]:
-    return *map(gpu, range(_gpu_count())), cpu()
+    return *(DeviceDescriptor(f"cuda:{number}") for number in range(_gpu_count())), cpu()
 
 
 def use_default_device() -> DeviceDescriptor:
@@ -136,13 +139,12 @@ def session_device(device: Any) -> str:
 
 @functools.cache
 def _gpu_count() -> int:
-    import onnxruntime
-
-    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        return 0
+    """Only the first GPU is tried, because a trial takes memory on a GPU for as long as the process lives."""
     try:
-        driver = ctypes.CDLL(_CUDA_DRIVER)
-    except OSError:
+        gpu(0)
+    except Error:
         return 0
-    count = ctypes.c_int()
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    count = ctypes.c_int(1)
+    with contextlib.suppress(OSError, AttributeError):  # If the driver does not tell, one GPU is known to work.
+        ctypes.CDLL(_CUDA_DRIVER).cuDeviceGetCount(ctypes.byref(count))
+    return count.value

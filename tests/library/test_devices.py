@@ -29,6 +29,7 @@ def test_a_gpu_that_is_not_there_is_an_error():
 
 def test_gpus_are_listed_and_chosen_by_number(monkeypatch):
     monkeypatch.setattr(device, "_gpu_count", lambda: 2)
+    monkeypatch.setattr(device, "check_device", lambda name: None)
     assert list(map(device.session_device, C.all_devices())) == ["cuda:0", "cuda:1", "cpu"]
     assert C.use_default_device() == C.cpu()
     C.set_excluded_devices([C.cpu(), C.gpu(0)])
