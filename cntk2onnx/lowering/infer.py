@@ -213,6 +213,9 @@ class _Inference:
             for variable, shape in zip(step.inputs, sizer(self._walk.call(step), *shapes), strict=True):
                 if variable.initializer is not None and variable.value is None:
                     if INFERRED not in shape:
+                        if variable.dtype is None:
+                            dtype = _common_dtype(step.inputs)
+                            variable.dtype = core.FLOAT32 if dtype is None else dtype
                         variable.value = variable.initializer(shape).astype(variable.dtype)
                     variable.shape = shape
 

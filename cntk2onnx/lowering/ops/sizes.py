@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from cntk2onnx.errors import GraphError
 from cntk2onnx.graph.axis import INFERRED
 from cntk2onnx.lowering.ops.context import Call
 from cntk2onnx.lowering.ops.rnn_stack import blob_shapes
@@ -36,6 +37,11 @@ def _times(call: Call, weight: Sizes, x: Sizes) -> Sequence[Sizes]:
 
 
 def _convolution(call: Call, kernel: Sizes, x: Sizes) -> Sequence[Sizes]:
+    if INFERRED in kernel[1 : len(kernel) - len(x)]:
+        raise GraphError(
+            f"kernels of shape {kernel} need a sample with channels and {len(kernel) - 2} more axes, not one of shape "
+            f"{x}; reshape it, or give the layer reduction_rank=0"
+        )
     if call.get("transpose"):
         return _filled(kernel[:1], x[:1]) + kernel[1:], x
     return _filled(kernel, tuple(n // call.get("groups", 1) for n in x[:1]) + x[1:]), x
