@@ -10,13 +10,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from cntk2onnx.backend.portable import make_portable
 from cntk2onnx.backend.weights import unfold_repeated_weights
 from cntk2onnx.core.emit import Emitter, Graph, Instruction, Shared
-from cntk2onnx.core.node import FLOAT16, FLOAT32, FLOAT64, Dim, Node, Port, topological
+from cntk2onnx.core.node import FLOAT16, FLOAT32, Dim, Node, Port
 from cntk2onnx.core.opsets import InexpressibleError
 from cntk2onnx.core.origin import originating
-from cntk2onnx.core.primitives.math import exp, negate, subtract
-from cntk2onnx.core.primitives.reduce import Softmax
 from cntk2onnx.core.target import LAST_OPSET, Target
 from cntk2onnx.errors import UnsupportedError
 from cntk2onnx_custom_ops import function_protos
@@ -27,7 +26,8 @@ def to_onnx(
 ) -> onnx.ModelProto:
     """`sizes` says how free dimensions are declared: by a name, or fixed to a number."""
     if target.any_runtime:
-        _refuse_wide_exponentials(outputs)
+        nodes = make_portable([port.node for port in outputs])
+        outputs = [replace(port, node=node) for port, node in zip(outputs, nodes, strict=True)]
     try:
         return _write(inputs, outputs, sizes, target)
     except InexpressibleError as error:
@@ -43,19 +43,6 @@ def to_onnx(
                 f"{refused}, which opset {target.opset} lacks; the lowest that will do is --opset {opset}"
             )
     raise UnsupportedError(f"{refused}, which no portable file can hold; convert it for the default target")
-
-
-def _refuse_wide_exponentials(outputs: Sequence[Port]) -> None:
-    """Some runtimes compute float64 in float32. Other ops then lose digits, but exp(89) becomes infinite.
-
-    An exponential of a difference is let through, since that is how a softmax or a density stays in range.
-    """
-    for node in topological(port.node for port in outputs):
-        if node.primitive is exp and node.dtype == FLOAT64:
-            exponent = node.inputs[0].primitive
-            if exponent not in (subtract, negate) and not isinstance(exponent, Softmax):
-                need = InexpressibleError("an Exp with the range of float64", node.origin or "")
-                raise UnsupportedError(f"{need}, which OpenVINO and OpenCV lack; convert it for the default target")
 
 
 def _emit(inputs: Sequence[Port], outputs: Sequence[Port], target: Target) -> Emitter:

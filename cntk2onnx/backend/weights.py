@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
-from cntk2onnx.core.emit import Emitter, Instruction
+from cntk2onnx.core.emit import Emitter, Graph, Instruction
 from cntk2onnx.core.node import Given, KnownValue, Node, known_size, topological
 from cntk2onnx.core.opsets import InexpressibleError
 from cntk2onnx.core.origin import originating
@@ -27,17 +27,34 @@ def unfold_repeated_weights(op: Emitter, used: Container[str]) -> None:
         for node, name in op.shared.constants.items()
         if name in used and isinstance(node.primitive, KnownValue) and node.primitive.recipe is not None
     }
+    if op.target.any_runtime:
+        pinned = _needed_as_initializers(op.graph)
+        recipes = {name: x for name, x in recipes.items() if name not in pinned or isinstance(x.primitive, Given)}
+    # All are removed first, so that no recipe takes one of them for an equal constant that it needs.
+    folded = {name: op.shared.initializers.pop(name) for name in _repeated(recipes)}
+    op.shared.constants = {node: name for node, name in op.shared.constants.items() if name not in folded}
     prelude = Emitter(op.target, op.shared)
-    for name in _repeated(recipes):
+    for name, array in folded.items():
         try:
             with originating(name):
                 made = prelude.name(recipes[name])
-        except InexpressibleError:
-            continue  # Folding is what lets this opset hold the value.
-        if made != name:
+        except InexpressibleError:  # Folding is what lets this opset hold the value.
+            op.shared.initializers[name] = array
+        else:
             prelude.graph.instructions.append(Instruction("Identity", [made], [name], {}, name=name))
-            op.shared.forget(name)
     op.graph.instructions[:0] = prelude.graph.instructions
+
+
+def _needed_as_initializers(graph: Graph) -> set[str]:
+    """OpenVINO lets a Scan's body read no other outer values, and several runtimes take no others for a cell."""
+    names: set[str] = set()
+    graphs = [graph]
+    for each in graphs:
+        for instruction in each.instructions:
+            graphs += [value for value in instruction.attributes.values() if isinstance(value, Graph)]
+            if each is not graph or instruction.op_type in ("LSTM", "GRU", "RNN"):
+                names.update(instruction.inputs)
+    return names
 
 
 def _repeated(recipes: dict[str, Node]) -> Iterator[str]:

@@ -92,10 +92,6 @@ class Shared:
         self.initializers[name] = array
         return name
 
-    def forget(self, name: str) -> None:
-        """The value of this name is computed now."""
-        del self.initializers[name]
-
     def fresh(self, stem: str) -> str:
         name = stem
         while name in self.taken:
@@ -213,8 +209,9 @@ class Emitter:
     def _identity(self, node: Node) -> str:
         if node not in self._emitted:
             places = np.arange(int(np.sqrt(known_size(node.shape))))
-            rows = constant(places.reshape([*(1 for _ in node.shape[2:]), -1, 1]))
-            self._emitted[node] = self.cast(self.Equal(rows, constant(places)), computed_as(node.dtype))
+            column = places.reshape([*(1 for _ in node.shape[2:]), -1, 1])
+            diagonal = self.Equal(constant(column), constant(column.swapaxes(-1, -2)))
+            self._emitted[node] = self.cast(diagonal, computed_as(node.dtype))
         return str(self._emitted[node])
 
     def parameter(self, node: Node, name: str, array: Array) -> str:

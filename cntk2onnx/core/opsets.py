@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from cntk2onnx.core.node import FLOAT64, INT64, Node, computed_as, constant, size
+from cntk2onnx.core.node import FLOAT32, FLOAT64, INT64, Node, computed_as, constant, size
 from cntk2onnx.core.primitives.math import greater, less, where
 from cntk2onnx.core.primitives.move import arange, move_axis, reshape, resized, unsqueeze
 from cntk2onnx.core.target import FUNCTION_OPSET
@@ -173,6 +173,15 @@ def _reduction(op: Emitter, operation: Operation) -> str | None:
     if len(axes) > 2:
         operation.inputs = [op.node(operation.op_type, [x, op.vector(axes[2:])])[0], op.vector(axes[:2])]
     return None
+
+
+@_form("And", "Or")
+def _logic(op: Emitter, operation: Operation) -> str | None:
+    """OpenCV 4 has neither op, and a OneHot needs one."""
+    if not all(isinstance(x, Node) and x.rank for x in operation.inputs):
+        return None
+    combine = op.Mul if operation.op_type == "And" else op.Add
+    return op.Greater(combine(*(op.cast(x, FLOAT32) for x in operation.inputs)), constant(0, FLOAT32))
 
 
 @_form("Div")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from cntk2onnx.core.node import FLOAT64, Gradients, Node, Primitive, Shape, Type, as_nodes, as_shape, size
 from cntk2onnx.core.primitives.index import flip, take
-from cntk2onnx.core.primitives.move import reshape, transpose
+from cntk2onnx.core.primitives.move import narrow, reshape, transpose
 from cntk2onnx.core.primitives.reduce import matmul, swap_last
 from cntk2onnx.core.primitives.windows import (
     MAX_IMAGE_RANK,
@@ -58,12 +58,22 @@ class Convolve(_Windowed):
         if op.target.any_runtime and len(self.windows) == 1 and not self.windows[0].is_symmetric:
             # OpenCV 4 pads both ends of a single axis alike.
             return convolve(with_margins(x, self.windows), kernels, (self.windows[0].unpadded(),), self.groups)
+        if op.target.any_runtime and (plain := self._without_skipping(x, kernels, y.shape[2:])):
+            return plain
         if self.has_kernel(x):
             return op.Conv(x, kernels, group=self.groups, **onnx_attributes(self.windows))
         columns = reshape(
             patches(x, self.windows), (x.shape[0], self.groups, size(kernels.shape[1:]), size(y.shape[2:]))
         )
         return reshape(matmul(self.matrices(kernels), columns), y.shape)
+
+    def _without_skipping(self, x: Node, kernels: Node, places: Shape) -> Node | None:
+        """tract and OpenVINO misplace a window of one cell whose stride reaches past the end of the image."""
+        windows = list(self.windows)
+        for axis, (window, count) in enumerate(zip(self.windows, places, strict=True)):
+            if count == 1 and window == Window(1, window.stride) and window.stride > 1:
+                x, windows[axis] = narrow(x, axis + 2, 0, 1), Window(1)
+        return None if tuple(windows) == self.windows else convolve(x, kernels, tuple(windows), self.groups)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,8 @@ class Lookup(Primitive):
     def emit(self, op: Emitter, y: Node, values: Node, indices: Node, table: Node) -> Emitted:
         slots = values.shape[-1]
         if slots == 1:
-            rows = take(table, squeeze(indices, -1))
+            # OpenCV 4 takes a vector of indices for a column, so a portable file drops the axis afterwards.
+            rows = squeeze(take(table, indices), -2) if op.target.any_runtime else take(table, squeeze(indices, -1))
             return rows if is_full_of(values, 1) else rows * values
         if self.few_slots or not op.target.cpu_kernels:
             return _all_rows(values, indices, table)

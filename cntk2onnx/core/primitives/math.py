@@ -250,6 +250,9 @@ class Cast(Primitive):
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
         if self._rounds(x.dtype):
             return op.cast(op.cast(x, FLOAT16), FLOAT32)
+        if op.target.any_runtime and self.dtype == INT64 and computed_as(x.dtype) == FLOAT32:
+            # OpenCV 4 keeps integers in floats, so its Cast drops no fraction.
+            return op.cast(x if x.primitive in (floor, ceil) else sign(x) * floor(absolute(x)), INT64)
         return x if computed_as(x.dtype) == computed_as(self.dtype) else op.cast(x, computed_as(self.dtype))
 
 

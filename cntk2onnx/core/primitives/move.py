@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,7 +29,6 @@ from cntk2onnx.core.node import (
     may_equal,
     size,
 )
-from cntk2onnx.core.primitives.checks import require as require
 from cntk2onnx.core.primitives.math import broadcast_shapes
 from cntk2onnx.errors import GraphError
 
@@ -70,10 +71,22 @@ class Reshape(Primitive):
         if len(computed) == 1 and 0 not in short:
             return op.Reshape(x, op.vector([-1 if isinstance(n, Node) else n for n in short]))
         if [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]:
-            had, wanted = ([axis for axis, n in enumerate(each.shape) if n == 1] for each in (x, y))
+            had, wanted = _unmatched_ones(x.shape, y.shape), _unmatched_ones(y.shape, x.shape)
             bare = op.Squeeze(x, op.vector(had)) if had else x
             return op.Unsqueeze(bare, op.vector(wanted)) if wanted else bare
         return op.Reshape(x, op.vector(y.shape), allowzero=1)
+
+
+def _unmatched_ones(shape: Shape, other: Shape) -> list[int]:
+    """The axes of size 1 that `other`, which has the same wider axes, lacks between the same two of those."""
+    gaps, other_gaps = (list(accumulate(int(n != 1) for n in each)) for each in (shape, other))
+    spare = Counter(gap for gap, n in zip(other_gaps, other, strict=True) if n == 1)
+    unmatched = []
+    for axis, (gap, n) in enumerate(zip(gaps, shape, strict=True)):
+        spare[gap] -= n == 1
+        if n == 1 and spare[gap] < 0:
+            unmatched.append(axis)
+    return unmatched
 
 
 def reshape(x: Node, shape: Sequence[Dim]) -> Node:
@@ -265,7 +278,16 @@ class Concat(Primitive):
         return pieces
 
     def emit(self, op: Emitter, y: Node, *parts: Node) -> Emitted:
+        if op.target.any_runtime and len(parts) == 2 and y.dtype.kind == "f":
+            # Zeros for each row would need the batch size, which OpenCV 4 cannot read.
+            first, last = (x.shape[self.axis] if _is_zero_fill(x) else 0 for x in parts)
+            if isinstance(first, int) and isinstance(last, int) and bool(first) != bool(last):
+                return pad(parts[bool(first)], {self.axis: (first, last)})
         return op.Concat(*parts, axis=self.axis)
+
+
+def _is_zero_fill(x: Node) -> bool:
+    return x.array is None and is_full_of(x, 0)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:

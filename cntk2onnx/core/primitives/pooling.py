@@ -135,7 +135,8 @@ class GlobalAverage(Primitive):
         return (broadcast(g / cast(as_node(size(x.shape[2:])), x.dtype), x.shape),)
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
-        if x.dtype == FLOAT64 or x.rank - 2 > MAX_IMAGE_RANK:
+        # OpenVINO makes a reduction of the op, and those of three axes need the care that `Reduce` takes.
+        if x.dtype == FLOAT64 or x.rank - 2 > MAX_IMAGE_RANK or (op.target.any_runtime and x.rank == 3):
             return reduce_mean(x, range(2, x.rank))
         return op.GlobalAveragePool(x)
 

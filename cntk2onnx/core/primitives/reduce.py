@@ -77,6 +77,10 @@ class Reduce(Primitive):
             finite = float(np.finfo(computed_as(x.dtype)).max)
             shift = minimum(maximum(reduce_max(x, self.axes), -finite), finite)
             return shift + log(reduce_sum(exp(x - shift), self.axes))
+        if op.target.any_runtime and y.rank == 3 and y.shape[1] != 1:
+            # With exactly three axes, OpenVINO applies a following scale or bias for the middle one to the wrong cells.
+            reduced = op.node(self.kind.op_type, [op.Reshape(x, op.vector([0, 0, 0, 1])), op.vector(self.axes)])[0]
+            return op.unfused(reduced, 3)
         return op.node(self.kind.op_type, [x, op.vector(self.axes)])[0]
 
 
