@@ -219,6 +219,8 @@ def test_the_manual_learns_with_sampled_softmax(tmp_path, monkeypatch):
     assert names["error_after"] < 0.1
     logits = C.Session("tuned.onnx").run({"words": [np.array([0, 7, 14])]})["logits"]
     assert logits[0].argmax(1).tolist() == [7, 14, 21]
+    assert names["line_error"] < 0.01 < names["history"].epoch_summaries[0].metric
+    assert names["later"][0].item() == 7
     assert names["report"]["metric_average"] < 0.1
     assert 0 < abs(names["tuned_table"] - names["table"].value).max() < 0.2
 
