@@ -20,7 +20,7 @@ from cntk.io.column import Column
 from cntk.io.corpus import ChunkCutter, DataFile, Deserializer, Index
 from cntk.io.streams import StreamInformation
 from cntk.io.threads import THREADS, parallel_map
-from cntk.io.transforms import Dice, Scale, opencv
+from cntk.io.transforms import Crop, Dice, Scale, opencv
 from cntk2onnx.errors import Error
 from cntk2onnx_runtime.errors import DataError
 from cntk2onnx_runtime.sparse import Array, SparseRows
@@ -68,6 +68,8 @@ class _ImageFile(DataFile):
         self._cv2, self._grey = opencv(), bool(deserializer.options["grayscale"])
         streams = {stream.stream_alias: (name, stream) for name, stream in deserializer.streams.items()}
         self._transforms = list(streams["image"][1].get("transforms", ()))
+        if any(isinstance(each, Crop) and each.side[1] and each.area[1] for each in self._transforms):
+            raise Error("a crop takes side_ratio or area_ratio, not both")
         scales = [(each.channels, each.height, each.width) for each in self._transforms if isinstance(each, Scale)]
         self.streams = [StreamInformation(streams["image"][0], 0, "dense", np.float32, scales[-1] if scales else ())]
         if "label" in streams:

@@ -110,13 +110,11 @@ def crop(
         raise Error("crop_size cannot be negative, a ratio must be above 0, and side_ratio and area_ratio at most 1")
     kind = _choice("crop_type", crop_type or "center", ["center", "randomside", "randomarea", "multiview10"])
     jitters = _choice("jitter_type", jitter_type or "none", ["none", "uniratio"]) == "uniratio"
-    if side[1] and area[1]:
-        raise Error("give side_ratio or area_ratio, not both")
-    return _Crop(kind, int(width), int(height), side, area, aspect, jitters)
+    return Crop(kind, int(width), int(height), side, area, aspect, jitters)
 
 
 @dataclass(frozen=True)
-class _Crop:
+class Crop:
     kind: str
     width: int
     height: int

@@ -183,13 +183,19 @@ def test_an_error_is_not_mistaken_for_the_end_of_the_data():
         (lambda d: MinibatchSource(d)["z"], "0 streams match 'z'"),
         (lambda d: with_options(d, multiViewCrop=True), "no option"),
         (lambda d: C.io.HTKFeatureDeserializer({}), "UserDeserializer"),
-        (lambda d: transforms.crop(side_ratio=0.5, area_ratio=0.5), "not both"),
         (lambda d: transforms.scale(4, 4, 3, "area"), "one of nearest"),
     ],
 )
 def test_a_request_that_cannot_be_met_says_why(act, message):
     with pytest.raises(ValueError, match=message):
         act(deserializer_of("text"))
+
+
+def test_a_crop_with_two_ratios_is_refused_by_the_source_as_in_cntk():
+    steps = [transforms.crop(side_ratio=0.5, area_ratio=0.5)]
+    deserializer = C.io.ImageDeserializer(image_map(pictures()), image_streams(steps))
+    with pytest.raises(ValueError, match="not both"):
+        MinibatchSource(deserializer)
 
 
 def test_a_binary_file_of_doubles_reads_like_one_of_floats():
