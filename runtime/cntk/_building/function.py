@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from cntk._building import cloning, search, tracing
@@ -94,6 +95,7 @@ class Function(Operators, Runnable):
 
         An ONNX file gets a second file for its weights when it needs one, whatever the last argument says.
         """
+        Path(filename).parent.mkdir(parents=True, exist_ok=True)  # As CNTK does; its examples rely on it.
         if ModelFormat(format) == ModelFormat.ONNX:
             convert(self, filename, outputs=self.outputs)
             return
