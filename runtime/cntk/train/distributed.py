@@ -12,6 +12,11 @@ from cntk.learners.learner import Arrays, Learner
 from cntk.learners.schedules import whole_number
 from cntk2onnx.errors import UnsupportedError
 
+__all__ = [
+    "Communicator", "DistributedLearner", "WorkerDescriptor", "block_momentum_distributed_learner",
+    "data_parallel_distributed_learner", "mpi_communicator",
+]  # fmt: skip
+
 _INSTEAD = "use data_parallel_distributed_learner(learner) with its defaults, which adds up exact gradients"
 
 

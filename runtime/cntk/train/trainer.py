@@ -31,6 +31,8 @@ from cntk2onnx.graph.edit import combine, label
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import GraphVariable
 
+__all__ = ["Trainer"]
+
 _DRAWS_PER_PROCESS = 2**40
 """How far apart the processes are in each random stream, so that they drop different units."""
 

@@ -21,6 +21,11 @@ from cntk.train.trainer import Trainer
 from cntk2onnx.errors import Error
 from cntk2onnx.execution import settings
 
+__all__ = [
+    "CheckpointConfig", "CrossValidationConfig", "DataUnit", "TestConfig", "TrainingSession",
+    "minibatch_size_schedule", "training_session",
+]  # fmt: skip
+
 Frequency = int | tuple[int, DataUnit] | None
 """A number of samples, or a number with its unit. None means once, at the end, and 0 means never."""
 _SOURCE_STATE = "TrainingMinibatchSource"
