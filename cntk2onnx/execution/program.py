@@ -15,7 +15,6 @@ from cntk2onnx.execution import settings
 from cntk2onnx.execution.buffers import Buffer
 from cntk2onnx.execution.cache import compiled_for
 from cntk2onnx.execution.request import Parts, Request
-from cntk2onnx.execution.request import prepare as prepare
 from cntk2onnx.execution.runner import Call, Runner, Tensors
 from cntk2onnx.graph.edit import label
 from cntk2onnx.graph.model import GraphFunction, GraphVariable
