@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from cntk2onnx.core.node import Node, constant
+from cntk2onnx.core.node import constant
 
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Argument, Emitter
@@ -32,14 +32,15 @@ def expand(
         if any(each.HasField("g") for each in node.attribute):
             raise op.refusal(f"a function that holds ONNX's {node.op_type}")
         arguments, settings = [values.get(name) for name in node.input], _settings(node, given)
-        results: Sequence[str | Node]
+        results: Sequence[Argument]
         if node.domain:
             results = expand(op, functions, (node.domain, node.op_type), arguments, settings)
         elif node.op_type == "Constant":
             results = [constant(value, _LITERAL_TYPES.get(key)) for key, value in settings.items()]
         else:
             results = op.node(node.op_type, arguments, len(node.output), **settings)
-        values.update((name, result) for name, result in zip(node.output, results, strict=True) if name)
+        values.update(zip(node.output, results, strict=True))
+        values.pop("", None)  # The name of an output that is not wanted, and of an input that is left out.
     return tuple(op.Identity(values[name]) for name in function.output)
 
 

@@ -228,7 +228,8 @@ def _extreme_integer(op: Emitter, operation: Operation) -> Node | None:
     if _typed(op, operation).dtype.kind == "f":
         return None
     wins = greater if operation.op_type == "Max" else less
-    return functools.reduce(lambda a, b: where(wins(a, b), a, b), operation.inputs)
+    values = [_typed(op, operation, position) for position in range(len(operation.inputs))]
+    return functools.reduce(lambda a, b: where(wins(a, b), a, b), values)
 
 
 @_form("Mod", below=10)

@@ -2,7 +2,8 @@
 
 ONNX Runtime's own generators cannot resume, and their streams are correlated across seeds. Here `rng` is int64 [2],
 a seed and an offset, and `key` is an int64 scalar that tells one node from another. Every (seed, offset, key) names an
-independent stream. Arithmetic is in double; a result takes the type of its parameters.
+independent stream. A third number in `rng`, if there is one, says how many draws of the stream to skip.
+Arithmetic is in double; a result takes the type of its parameters.
 """
 
 import math
@@ -48,7 +49,8 @@ def Unit(rng: INT64, key: INT64, shape: INT64) -> DOUBLE:
     # Seed, key and offset are hashed in turn: streams that were merely shifted would repeat each other's draws.
     start = Mix(Mix(Mix(op.Gather(rng, 0) + GAMMA) + key) + op.Gather(rng, 1))
     size = op.Cast(op.ReduceProd(op.Cast(shape, to=DOUBLE.dtype), keepdims=0), to=INT64.dtype)  # CUDA lacks int64.
-    counters = op.Range(0, size, 1) * GAMMA + start
+    skipped = op.Gather(op.Concat(rng, [0], axis=0), 2)
+    counters = (op.Range(0, size, 1) + skipped) * GAMMA + start
     top_bits = op.BitShift(op.Cast(Mix(counters), to=UINT64.dtype), 12, direction="RIGHT")
     return op.Reshape((op.Cast(top_bits, to=DOUBLE.dtype) + 0.5) * GRID_STEP, shape, allowzero=1)
 
@@ -65,9 +67,8 @@ def Uniform(rng: INT64, key: INT64, shape: INT64, low: Real, high: Real) -> Real
 @script(domain)
 def Normal(rng: INT64, key: INT64, shape: INT64, mean: Real, scale: Real) -> Real:
     """Normal draws with standard deviation `scale`, by the Box-Muller transform."""
-    pairs = Unit(rng, key, op.Concat([2], shape, axis=0))
-    radius = op.Sqrt(op.Log(op.Gather(pairs, 0)) * -2.0)
-    angle = op.Gather(pairs, 1) * op.Constant(value=TWO_PI)
+    radius = op.Sqrt(op.Log(Unit(rng, key, shape)) * -2.0)
+    angle = Unit(rng, Mix(key + GAMMA), shape) * op.Constant(value=TWO_PI)
     return op.CastLike(radius * op.Sin(angle), mean) * scale + mean
 
 

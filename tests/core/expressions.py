@@ -15,6 +15,7 @@ BLOCK = _rng.normal(size=(3, 4, 5)).astype(np.float32)
 IMAGE = _rng.normal(size=(3, 2, 4, 6)).astype(np.float32)
 WIDE = np.array([[-300, -90, -20, -1, 0], [0.5, 20, 90, 300, 1e4], [-1e4, -1e4, -2e4, -3e4, -1e4]], np.float32)
 TIED = np.array([[1, 3, 3, 0, 3], [2, 2, 2, 2, 2], [0, -1, 0, -1, 0]], np.float32)
+HALVES = np.array([[0.3, -4099, 2049, 2051], [65519, 3e-5, -1e-9, 0], [1023.99, 0.24999, 7.0019, -8.004]], np.float32)
 PLACES = np.array([[4, 0, 0], [1, 2, 3], [2, 2, 2]])
 
 
@@ -84,6 +85,9 @@ EXPRESSIONS = {
     "at most": Expression(lambda x: _floats(core.less_equal(x, 2)), lambda x: x <= 2, (TIED,)),
     "at least": Expression(lambda x: _floats(core.greater_equal(x, 2)), lambda x: x >= 2, (TIED,)),
     "truncation": Expression(lambda x: _floats(core.cast(x * 3, np.int64)), lambda x: np.trunc(x * 3), (BLOCK,)),
+    "rounded to half": Expression(
+        lambda x: _floats(core.cast(x, np.float16)), lambda x: x.astype(np.float16), (HALVES,)
+    ),
     "integer maximum": Expression(lambda i: _floats(core.maximum(i, 2)), lambda i: np.maximum(i, 2), (PLACES,)),
     "remainder": Expression(lambda i: _floats(core.modulo(i - 2, 3)), lambda i: (i - 2) % 3, (PLACES,)),
     "quotient": Expression(lambda i: _floats(i // 3), lambda i: i // 3, (PLACES,)),

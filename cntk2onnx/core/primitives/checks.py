@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from cntk2onnx.core.node import (
     BOOL,
+    INT64,
     DType,
     Gradients,
     Node,
     Primitive,
     Type,
-    as_node,
     computed_as,
     constant,
 )
@@ -26,11 +26,12 @@ def zero_or_failure(op: Emitter, count: Argument, dtype: DType, message: str) ->
     """A scalar zero if the int64 vector `count` is [1]. For a larger count the run fails with `message`.
 
     ONNX has no assertion. Gather is no substitute, because on CUDA it gives zeros for a bad index. A Reshape that
-    cannot fit fails on every provider, and the error quotes its name. Optimizers merge reshapes and drop those whose
-    result they can infer, so this one reshapes a constant, and its value is then used in arithmetic.
+    cannot fit fails on every provider, and the error quotes its name. Optimizers merge it with the next Reshape, and
+    replace a single unknown size by -1. So this one gives a constant two unknown sizes, and feeds arithmetic.
     """
-    zero = op.Reshape(constant([0], computed_as(dtype)), count, name=message)
-    return op.Gather(zero, as_node(0))
+    kind = INT64 if dtype == BOOL else computed_as(dtype)
+    zero = op.ReduceSum(op.Reshape(constant([[0]], kind), op.Concat(count, count, axis=0), name=message), keepdims=0)
+    return op.cast(zero, BOOL) if dtype == BOOL else zero
 
 
 @dataclass(frozen=True)

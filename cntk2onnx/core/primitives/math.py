@@ -248,12 +248,23 @@ class Cast(Primitive):
         return (cast(g, x.dtype),)
 
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        if self._rounds(x.dtype) and op.target.any_runtime:
+            return _rounded_to_half(op, cast(x, FLOAT32))
         if self._rounds(x.dtype):
             return op.cast(op.cast(x, FLOAT16), FLOAT32)
         if op.target.any_runtime and self.dtype == INT64 and computed_as(x.dtype) == FLOAT32:
             # OpenCV 4 keeps integers in floats, so its Cast drops no fraction.
             return op.cast(x if x.primitive in (floor, ceil) else sign(x) * floor(absolute(x)), INT64)
         return x if computed_as(x.dtype) == computed_as(self.dtype) else op.cast(x, computed_as(self.dtype))
+
+
+def _rounded_to_half(op: Emitter, x: Node) -> Node:
+    """OpenVINO drops a Cast to float16. Adding and removing a large enough number rounds the same bits away."""
+    smallest, fits = 2.0**-14, less(absolute(x), 65520)
+    magnitude = maximum(masked(absolute(x), fits), smallest)
+    octave = cast(floor(absolute(log(magnitude / smallest)) * float(1 / np.log(2))), INT64)
+    large = op.wrap(op.Gather(constant(1.5 * 2.0 ** np.arange(-1, 30), FLOAT32), octave), FLOAT32, x.shape)
+    return where(fits, (x + large) - large, x * np.inf)
 
 
 def cast(x: Node, dtype: DTypeLike) -> Node:

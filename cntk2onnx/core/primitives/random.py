@@ -20,6 +20,7 @@ from cntk2onnx.core.node import (
     as_shape,
     constant,
 )
+from cntk2onnx.core.primitives.index import take
 from cntk2onnx.core.primitives.math import cast
 from cntk2onnx.core.primitives.reduce import sum_all
 
@@ -47,6 +48,11 @@ class RandomStream:
     def rewound(self) -> RandomStream:
         """The stream at offset 0, whose draws are the same on every call."""
         return RandomStream(self.rng * constant([1, 0], INT64), self.key)
+
+    def continued(self, count: int) -> RandomStream:
+        """For `count` draws on every call: one stream, in which each call goes on where the last one stopped."""
+        seed_zero_offset = take(self.rng, constant([0, 0, 1], INT64))
+        return RandomStream(seed_zero_offset * constant([1, 0, count], INT64), self.key)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -51,7 +52,9 @@ def random_distribution(call: Call, like: Operand | None = None) -> Operand:
         layout, shape, dtype = None, (1, *call["newShape"]), np.dtype(call["newDataType"])
     else:
         layout, shape, dtype = like.layout, like.all_rows().shape, like.dtype
-    return Operand.of(random.draw(_stream(call), name.capitalize(), parameters, shape, dtype), layout)
+    # As in CNTK, two evaluations of n values draw what one evaluation of 2 n values does.
+    stream = _stream(call).continued(math.prod(call["newShape"])) if like is None else _stream(call)
+    return Operand.of(random.draw(stream, name.capitalize(), parameters, shape, dtype), layout)
 
 
 @cntk_op("Dropout", broadcasts=True)
