@@ -26,6 +26,8 @@ class Options:
     keep_sequence_axis: bool = False
     ids: Sequence[Selector] = ()
     dense: Sequence[Selector] = ()
+    sparse: Sequence[Selector] = ()
+    """For `eval` and training: inputs that are declared dense, but are given sparse data."""
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     rename: Mapping[str, str] = field(default_factory=dict)
     batch_size: int | None = None
