@@ -26,6 +26,7 @@ SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 # A literal in a script is a float32, which holds a power of two exactly, but not this.
 TWO_PI = helper.make_tensor("two_pi", DOUBLE.dtype, [], [math.tau])
 GRID_STEP = 2.0**-52
+ZERO = helper.make_tensor("zero", DOUBLE.dtype, [1, 1], [0.0])
 
 # How many runs of its rejection sampler CNTK's RandomSampleInclusionFrequencyNode averages.
 EXPERIMENTS = 10
@@ -88,13 +89,14 @@ def Bernoulli(rng: INT64, key: INT64, shape: INT64, mean: Real) -> Real:
 def Probabilities(weights: Real, needed: INT64) -> DOUBLE:
     """Weights over their sum. The run fails unless all are finite, none is negative and `needed` are positive."""
     wide = op.Cast(weights, to=DOUBLE.dtype)
-    classes = op.Shape(wide)
-    usable = op.ReduceSum(op.Cast(op.And(wide >= 0.0, op.Not(op.IsInf(wide))), to=INT64.dtype))
-    weights_must_be_finite_and_not_negative = op.Reshape(wide, usable, allowzero=1)
-    shares = weights_must_be_finite_and_not_negative / op.ReduceSum(wide)
+    # Each check reshapes a zero to [1 + faults, 1 + faults]. Optimizers drop a Reshape with only one unknown size.
+    zero = op.Constant(value=ZERO)
+    unusable = op.ReduceSum(op.Cast(op.Or(op.Not(wide >= 0.0), op.IsInf(wide)), to=INT64.dtype))
+    weights_must_be_finite_and_not_negative = op.Reshape(zero, op.Add(unusable, [1, 1]))
+    shares = wide / (op.ReduceSum(wide) + op.ReduceSum(weights_must_be_finite_and_not_negative, keepdims=0))
     missing = op.Max(needed - op.ReduceSum(op.Cast(shares > 0.0, to=INT64.dtype)), 0)
-    too_few_classes_have_weight = op.Reshape(shares, classes + missing)
-    return too_few_classes_have_weight
+    too_few_classes_have_weight = op.Reshape(zero, op.Add(missing, [1, 1]))
+    return shares + op.ReduceSum(too_few_classes_have_weight, keepdims=0)
 
 
 @script(domain)

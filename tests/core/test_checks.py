@@ -3,6 +3,7 @@ import onnxscript.optimizer
 import pytest
 
 from cntk2onnx import core
+from cntk2onnx.core.primitives.random import frequency
 from cntk2onnx.core.target import CUDA, ONNXRUNTIME, PORTABLE
 from cntk2onnx.errors import GraphError
 from tests.core_runs import compile_graph, op_types, runner
@@ -33,6 +34,16 @@ def test_a_requirement_survives_optimizers(shape, dtype, optimizer):
     assert run(ones, True)[0].ravel().tolist() == ones.ravel().tolist()
     with pytest.raises(Exception, match="it must hold"):
         run(ones, False)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_checks_of_sampling_weights_survive_optimizers(optimizer):
+    weights = core.leaf("weights", np.float32, [2])
+    run = runner(OPTIMIZERS[optimizer](compile_graph([weights], [frequency(weights, 8)])))
+    assert run(np.float32([1, 3]))[0].tolist() == [2, 6]
+    for wrong, message in ([2, -1], "not_negative"), ([0, 0], "too_few_classes"):
+        with pytest.raises(Exception, match=message):
+            run(np.float32(wrong))
 
 
 def test_indices_that_conversion_can_judge_need_no_check():
