@@ -8,6 +8,7 @@ from functools import cached_property
 
 from cntk2onnx import core
 from cntk2onnx.backend.loops.blocks import lay_out_blocks
+from cntk2onnx.backend.loops.jobs import find_jobs
 from cntk2onnx.backend.loops.uniform import repeated
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.node import Port, substitute, topological
@@ -46,14 +47,21 @@ class Interface:
 def build_interface(boundary: Boundary, options: Options, *, mixes_batch: bool) -> Interface:
     builder = _Builder(boundary, options)
     interface = builder.build(mixes_batch)
-    uneven = builder.uneven_output(interface)
-    if uneven is None:
+    if options.batch_size == 1:
         return interface
+    outputs = builder.hidden_lengths
     if options.batch_size:
-        raise GraphError(
-            f"the length of the output {uneven!r} depends on the data, so a portable file can take only one sequence"
-            f" at a time, not {options.batch_size}"
-        )
+        for name, lengths in outputs.items():
+            if not builder.are_equal([lengths], interface.target):
+                raise GraphError(
+                    f"the length of the output {name!r} depends on the data, so a portable file can take only one"
+                    f" sequence at a time, not {options.batch_size}"
+                )
+        return interface
+    # A loop can only be written out if its length is a number. That of a slice of a sequence is one for a known batch.
+    unrolled = [] if interface.target.control_flow or mixes_batch else find_jobs(boundary.roots())
+    if builder.are_equal([*outputs.values(), *(jobs[0].loop.lengths for jobs in unrolled)], builder.target):
+        return interface
     return _Builder(boundary, replace(options, batch_size=1, keep_sequence_axis=True)).build(mixes_batch)
 
 
@@ -280,12 +288,9 @@ class _Builder:
             interface.fix(dict.fromkeys(batches, core.as_node(self.options.batch_size)))
         return interface
 
-    def uneven_output(self, interface: Interface) -> str | None:
-        """An output in the uniform layout whose sequences could differ in length."""
-        if self.options.batch_size == 1 or not self.hidden_lengths:
-            return None
-        lengths = substitute(list(self.hidden_lengths.values()), self.replaced)
+    def are_equal(self, lengths: list[Node], target: Target) -> bool:
+        """Whether each of these is known to hold one number for the whole batch."""
+        lengths = substitute(lengths, self.replaced)
         if self.options.batch_size:
             lengths = substitute(lengths, {self.boundary.batch: core.as_node(self.options.batch_size)})
-        lengths = lay_out_blocks(lengths, interface.target, fuse=False, fixed=True)
-        return next((name for name, x in zip(self.hidden_lengths, lengths, strict=True) if not repeated(x)), None)
+        return all(map(repeated, lay_out_blocks(lengths, target, fuse=False, fixed=True)))

@@ -168,6 +168,21 @@ def test_the_file_holds_no_table():
     assert [list(x.dims) for x in model.graph.initializer if x.dims[:1] == [WORDS]] == [[WORDS, EMBEDDING]]
 
 
+@pytest.mark.parametrize("name", ["both_directions", "last_of_a_gru"])
+def test_a_kernel_and_a_table_share_the_weights_of_the_file(name):
+    graph = TABULATED[name]()
+    stored = sum(np.prod(x.dims) for x in C.convert(graph).graph.initializer)
+    assert stored < 1.25 * sum(x.value.size for x in graph.parameters)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "cuda", "portable"])
+def test_an_input_that_is_at_the_gates_already_stores_no_identity(target):
+    graph = lstm(C.times(tokens(), weight(WORDS, 4 * 128)))
+    model = C.convert(graph, target=target)
+    assert sum(np.prod(x.dims) for x in model.graph.initializer) < 1.25 * sum(x.value.size for x in graph.parameters)
+    assert_same([C.Session(C.convert(graph, optimize=False)), C.Session(model)], [3], "one-hot")
+
+
 def limit_tables(monkeypatch, cells):
     monkeypatch.setitem(TARGETS, ONNXRUNTIME.name, replace(ONNXRUNTIME, costs=Costs(table_cells=cells)))
 

@@ -73,9 +73,9 @@ class _Builder:
                 results |= self._kernel(layer, grid)
         return results
 
-    @property
-    def _unrolls(self) -> bool:
-        return "Scan" not in self.target.control_flow
+    def _unrolls(self, grid: Grid) -> bool:
+        all_fixed = isinstance(grid.steps, int) and isinstance(grid.rows, int)  # OpenVINO can get such a Scan wrong.
+        return "Scan" not in self.target.control_flow or (all_fixed and self.target.any_runtime)
 
     def _cell(self, job: Job, grid: Grid) -> CellStepper | None:
         cell = fuse_cell(job.loop, job.wanted, self.target) if self.fuse else None
@@ -83,7 +83,7 @@ class _Builder:
             return None
         if self.target.any_runtime and isinstance(grid, PaddedGrid):
             return None  # It would need `sequence_lens`, which some runtimes get wrong.
-        if self._unrolls and isinstance(grid.steps, int):
+        if self._unrolls(grid) and isinstance(grid.steps, int):
             # The runtimes that have no Scan also lack GRU or RNN, so those are a last resort.
             ops = grid.steps * len(ScanStepper(job.loop, job.wanted, self.target.costs).body)
             if grid.steps == 1 or (cell.kernel.op_type != "LSTM" and self.unrolled + ops <= MAX_UNROLLED):
@@ -105,9 +105,11 @@ class _Builder:
             # A state that ran on could make the body fail, as an index might. Repeating a real step cannot.
             segment = replace(segment, moving=grid.moving)
 
-        if self._unrolls:
+        if self._unrolls(grid):
             self._count_unrolled(job, segment, len(stepper.body))
-        states, values = stepper.unroll(segment) if self._unrolls else stepper.run(segment)
+            states, values = stepper.unroll(segment)
+        else:
+            states, values = stepper.run(segment)
         if isinstance(grid, PaddedGrid):
             finals = [grid.last_step(x) for x in values[count:]]
         else:

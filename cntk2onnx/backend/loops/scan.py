@@ -16,14 +16,15 @@ from cntk2onnx.core.node import (
     Node,
     Primitive,
     Type,
+    apply,
     as_node,
     loop_body,
     rebuild,
     symbol,
     topological,
 )
-from cntk2onnx.core.primitives.math import Elementwise, add, cast, logical_or
-from cntk2onnx.core.primitives.move import full
+from cntk2onnx.core.primitives.math import Elementwise, add, cast, logical_or, maximum, minimum, multiply
+from cntk2onnx.core.primitives.move import full, narrow
 from cntk2onnx.core.primitives.reduce import matmul
 
 
@@ -43,44 +44,67 @@ class Scan(Primitive):
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
         count = self.states + self.scanned
         given, arguments, results = inputs[:count], inputs[count : 2 * count], inputs[2 * count :]
-        if op.target.any_runtime and set(loop_body(results)).isdisjoint(arguments[self.states :]):
-            return op.results(self._reading_zeros(given, arguments, results))
-        body, step = loop_body(results), op.subgraph()
+        portable, step = op.target.any_runtime, op.subgraph()
+        if portable:
+            if set(loop_body(results)).isdisjoint(arguments[self.states :]):
+                return op.results(self._reading_zeros(given, arguments, results))
+            given, results = self._apart_from_frames(given, arguments, results)
+
+        body = loop_body(results)
         passed: list[Node] = []
         if op.target.cpu_kernels:
             bound = _bound_for_cpu(op, step, arguments, body)
         else:
-            sizes, outer = _own_sizes(arguments, body, results)
+            bound, outer = _own_sizes(arguments, body, results)
             # OpenVINO lets a body read only constants from outside, so all else goes round as further states.
-            passed = outer if op.target.any_runtime else []
-            bound = dict(sizes)
+            passed = outer if portable else []
             for x in (*passed, *arguments):
                 bound[x] = step.tensor_argument(x.dtype, [bound.get(as_node(n), n) for n in x.shape])
             for x in (x for x in outer if x not in bound):
                 bound[x] = step.wrap(op.name(x), x.dtype, [bound.get(as_node(n), n) for n in x.shape])
             body = topological(results, bound)
         copies = rebuild(body, bound)
+        states, collected = ([copies.get(x, x) for x in xs] for xs in (results[: self.states], results[self.states :]))
+        if portable:  # tract gives a collected value another axis, even for the nodes of the step that read it.
+            collected = [step.wrap(step.Identity(x), x.dtype, x.shape) for x in collected]
+        graph = step.finish([*map(bound.__getitem__, passed), *states, *collected])
 
-        sides = {"scan_input_directions": self.scanned, "scan_output_directions": len(results) - self.states}
-        directions: dict[str, Any] = {key: [1] * n for key, n in sides.items() if self.reverse and n}
-        outputs = [copies.get(x, x) for x in (*passed, *results)]
-        if (
-            op.target.any_runtime
-        ):  # tract adds an axis to a collected value, even for the nodes of the step that read it.
-            kept = len(passed) + self.states
-            outputs[kept:] = [step.wrap(step.Identity(x), x.dtype, x.shape) for x in outputs[kept:]]
-        graph = step.finish(outputs)
-        names = op.node("Scan", [*passed, *given], len(outputs), body=graph, num_scan_inputs=self.scanned, **directions)
-        return names[len(passed) :]
+        sides = {"scan_input_directions": self.scanned, "scan_output_directions": len(collected)}
+        attributes: dict[str, Any] = {key: [1] * n for key, n in sides.items() if self.reverse and n}
+        attributes |= {"body": graph, "num_scan_inputs": self.scanned}
+        return op.node("Scan", [*passed, *given], len(graph.outputs), **attributes)[len(passed) :]
 
     def _reading_zeros(self, given: Sequence[Node], arguments: Sequence[Node], results: Sequence[Node]) -> Node:
         """The same Scan with a zero added to each state. OpenVINO runs a body that reads no frames only once."""
-        count, steps = self.states, given[self.states].shape[0]
-        zero = carry(FLOAT32, [1])
+        count, zero = self.states, carry(FLOAT32, [1])
+        zeros = full((given[count].shape[0], 1), 0, FLOAT32)
         states = [(logical_or if x.dtype == BOOL else add)(x, cast(zero, x.dtype)) for x in results[:count]]
-        return replace(self, scanned=1)(
-            *given[:count], full((steps, 1), 0, FLOAT32), *arguments[:count], zero, *states, *results[count:]
-        )
+        return replace(self, scanned=1)(*given[:count], zeros, *arguments[:count], zero, *states, *results[count:])
+
+    def _apart_from_frames(
+        self, given: Sequence[Node], arguments: Sequence[Node], results: Sequence[Node]
+    ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+        """The inputs and results in a form that avoids a fault of OpenVINO's.
+
+        If all shapes in a body are fixed, it computes in place, and loads the next frame over a new state that shares
+        the frame's memory. So a known number of rows is hidden from it. And for callers who fix the shapes themselves,
+        a frame is not the first operand where the order is free.
+        """
+        initials, steps, rows = given[: self.states], given[-1].shape[0], given[0].shape[0]
+        if isinstance(rows, int):
+            initials = [narrow(x, 0, 0, minimum(steps, 1) * rows) for x in initials]
+        stateful = set(arguments[: self.states])
+
+        def state_first(old: Node, node: Node) -> Node:
+            depends = [x in stateful for x in node.inputs]
+            if depends == [False, True] and node.primitive in (add, multiply, maximum, minimum):
+                node = apply(node.primitive, node.inputs[::-1])
+            if any(depends):
+                stateful.add(node)
+            return node
+
+        copies = rebuild(loop_body(results), {}, state_first)
+        return (*initials, *given[self.states :]), tuple(copies.get(x, x) for x in results)
 
 
 def _bound_for_cpu(op: Emitter, step: Emitter, arguments: Sequence[Node], body: Sequence[Node]) -> dict[Node, Node]:
