@@ -90,9 +90,11 @@ class Scan(Primitive):
         the frame's memory. So a known number of rows is hidden from it. And for callers who fix the shapes themselves,
         a frame is not the first operand where the order is free.
         """
-        initials, steps, rows = given[: self.states], given[-1].shape[0], given[0].shape[0]
+        initials, frames, rows = given[: self.states], given[self.states :], given[0].shape[0]
         if isinstance(rows, int):
-            initials = [narrow(x, 0, 0, minimum(steps, 1) * rows) for x in initials]
+            one = minimum(frames[0].shape[0], 1)
+            initials = [narrow(x, 0, 0, one * rows) for x in initials]
+            frames = [narrow(x, 1, 0, one * x.shape[1]) for x in frames]
         stateful = set(arguments[: self.states])
 
         def state_first(old: Node, node: Node) -> Node:
@@ -104,7 +106,7 @@ class Scan(Primitive):
             return node
 
         copies = rebuild(loop_body(results), {}, state_first)
-        return (*initials, *given[self.states :]), tuple(copies.get(x, x) for x in results)
+        return (*initials, *frames), tuple(copies.get(x, x) for x in results)
 
 
 def _bound_for_cpu(op: Emitter, step: Emitter, arguments: Sequence[Node], body: Sequence[Node]) -> dict[Node, Node]:
