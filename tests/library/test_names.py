@@ -117,10 +117,10 @@ def test_a_graph_is_printed_with_the_inside_of_its_blocks(capsys):
     C.debugging.dump_function(C.layers.Dense(2, name="out")(C.input_variable(3, name="x")))
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "out: Dense(x: Tensor[3]) -> Tensor[2]"
-    assert {line.split()[0] for line in lines[1:]} == {"Dense", "Input", "Combine", "Plus", "Times", "Parameter"}
+    assert {line.split()[0] for line in lines[1:]} == {"Dense", "Input", "Plus", "Times", "Parameter"}
 
 
-@pytest.mark.parametrize("format", C.ModelFormat)
+@pytest.mark.parametrize("format", list(C.ModelFormat))
 def test_save_makes_the_folders_that_are_missing(format, tmp_path):
     C.relu(C.input_variable(2)).save(tmp_path / "models" / "today" / "relu", format)
     assert (tmp_path / "models" / "today" / "relu").stat().st_size

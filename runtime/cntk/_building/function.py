@@ -319,19 +319,11 @@ class Function(Operators, Runnable):
             if len(self.node.outputs) == 1:
                 return getattr(self.output, name)
             raise AttributeError(f"the function has {len(self.node.outputs)} outputs; ask one of them for its {name}")
-        inside = [(self.block_root, 0), (self.block_root, 1)] if self.node.block is not None else []
-        # The first scope is CNTK's. The others settle what it finds ambiguous: `layer.W` is the last layer's weight.
-        scopes = [(self, 1), *inside, (self, 0)] if self._composite or not inside else [*inside[::-1], (self, 1)]
-        most = 0
-        for scope, depth in scopes:
-            found = scope.find_all_with_name(name, depth)
-            if len(found) == 1 and not (most and isinstance(found[0], Variable) and is_bound(found[0].node)):
-                return found[0]
-            if not found and self._composite and not most:
-                break
-            most = max(most, len(found))
-        if most:
-            raise AttributeError(f"{most} nodes are named {name!r}; find_all_with_name returns them all")
+        found = search.as_attribute(self.node, self._composite, name)
+        if len(found) > 1:
+            raise AttributeError(f"{len(found)} nodes are named {name!r}; find_all_with_name returns them all")
+        if found:
+            return wrap(found[0])
         if len(self.node.outputs) == 1 and hasattr(self.output, name):
             return getattr(self.output, name)
         raise AttributeError(f"the function has no attribute or node named {name!r}")

@@ -66,3 +66,21 @@ def nodes(root: GraphFunction, depth: int) -> Iterator[GraphFunction | GraphVari
             pending += [*((x, levels - 1) for x in node.inputs), (inside_of(node), levels - 1)]
         elif isinstance(node, GraphFunction):
             pending.extendleft((x, levels) for x in reversed(direct_inputs(node)))
+
+
+def as_attribute(root: GraphFunction, composite: bool, name: str) -> list[GraphFunction | GraphVariable]:
+    """What `function.name` may mean: one node if that can be settled, and otherwise none or several."""
+
+    def named(scope: GraphFunction, depth: int) -> list[GraphFunction | GraphVariable]:
+        return [node for node in nodes(scope, depth) if node.name == name]
+
+    in_own_block = root.block is not None and not composite and named(inside_of(root), 1)
+    found = in_own_block or named(root, 1)
+    if len(found) < 2:
+        return found
+    # CNTK gives up here. We look closer, so that `model.W` is the weight of the last layer.
+    if root.block is not None:
+        own = [node for node in named(inside_of(root), 0) if node not in root.block.placeholders]
+        if len(own) == 1:
+            return own
+    return named(root, 0) or found

@@ -105,7 +105,10 @@ def Recurrence(
     states = initial if isinstance(initial, tuple) else (initial,)
     if len(states) not in (1, count):
         raise TypeError(f"the step function has {count} states, but initial_state has {len(states)} values")
-    return named(Function(lambda x: from_states(*states * (count // len(states)), x)), name)
+    recurrence = Function(lambda x: from_states(*states * (count // len(states)), x))
+    if len(recurrence.signature) > 1:
+        raise TypeError("an initial_state that depends on an input needs RecurrenceFrom, which takes it as an argument")
+    return named(recurrence, name)
 
 
 @layer

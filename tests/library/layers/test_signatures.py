@@ -14,7 +14,7 @@ from cntk import layers as L
 from cntk.layers.typing import ParameterTensor, Sequence, SequenceOver, Signature, SparseTensor, Tensor
 
 
-@pytest.mark.parametrize("order", itertools.permutations("abc"))
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
 def test_arguments_keep_their_order_whichever_is_used_first(order):
     @C.Function
     def digits(a, b, c):
@@ -101,6 +101,7 @@ def test_layers_and_ops_know_their_names():
         (lambda: L.Recurrence(L.LSTM(2), initial_state=(0, 0, 0)), "2 states"),
         (lambda: L.Recurrence(lambda h, x: h + x * C.input_variable(1)), "not its arguments"),
         (lambda: L.Recurrence(lambda h, x: L.Dense(1)(h + x)), "cannot create parameters"),
+        (lambda: L.Recurrence(L.GRU(2), initial_state=C.input_variable(2)), "needs RecurrenceFrom"),
         (lambda: L.AttentionModel(2, attention_span=3), "together with an attention_axis"),
         (lambda: L.Dense(2)(), "one value for each of"),
         (lambda: C.Function(lambda x: None), "must return"),
