@@ -28,6 +28,8 @@ class Minibatch:
     values: Mapping[GraphVariable, Any]
     origins: Array | None = None
     """If there are start flags: for each sequence, the one of the previous call that it goes on from, or -1."""
+    mostly_zeros: tuple[GraphVariable, ...] = ()
+    """The dense inputs whose values are sparse matrices with few numbers."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,9 @@ class Programs:
         without them. If that call changed nothing, it is made again for its state.
         """
         program = self[request]
+        if minibatch.mostly_zeros:
+            request = replace(request, fed_sparse=tuple(x for x in program.parts.inputs if x in minibatch.mostly_zeros))
+            program = self[request]
         goes_on = minibatch.origins is not None and (minibatch.origins >= 0).any()
         if not program.parts.delays and not goes_on:
             return program

@@ -41,6 +41,8 @@ class Request:
     """Whether the forward pass runs by itself, and keeps what a later backward pass needs."""
     continuing: bool = field(default=False, kw_only=True)
     """Whether sequences can go on from the previous call."""
+    fed_sparse: tuple[GraphVariable, ...] = field(default=(), kw_only=True)
+    """Inputs that are declared dense, but whose data is better left sparse."""
 
     @property
     def added_leaves(self) -> list[GraphVariable]:
@@ -48,7 +50,9 @@ class Request:
         return []
 
     def options(self, device: str) -> Options:
-        chosen = replace(_LIVE, outputs=self.outputs, gradients=self.wrt, training=self.training)
+        chosen = replace(
+            _LIVE, outputs=self.outputs, gradients=self.wrt, training=self.training, sparse=self.fed_sparse
+        )
         return replace(chosen, continuing=self.continuing, target=None if device == "cpu" else CUDA.name)
 
     def derive(self, translation: Translation, device: str) -> None:
@@ -153,8 +157,9 @@ class Parts:
             )
             for function, step in self.steps.items()
         )
-        ends = (tuple(places[self._index.resolve(x)] for x in group) for group in (request.outputs, request.wrt))
-        return tuple(leaves), tuple(ops), *ends, replace(request, outputs=(), wrt=())
+        groups = request.outputs, request.wrt, request.fed_sparse
+        ends = (tuple(places[self._index.resolve(x)] for x in group) for group in groups)
+        return tuple(leaves), tuple(ops), *ends, replace(request, outputs=(), wrt=(), fed_sparse=())
 
 
 def _hashable(value: Any) -> Any:

@@ -28,6 +28,7 @@ def choose(
         roles, outputs = None, list(root.outputs)  # A loss that comes first is what to differentiate.
 
     encodings: dict[GraphVariable, Encoding] = {index.resolve(x): "dense" for x in select(options.dense)}
+    encodings |= {index.resolve(x): "sparse" for x in select(options.sparse)}
     for x in select(options.ids):
         if encodings.setdefault(index.resolve(x), "ids") != "ids":
             raise GraphError(f"the input {x.name or x.uid!r} cannot be both dense and token ids")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,11 @@ from cntk2onnx.errors import Error
 from cntk2onnx.execution.program import Minibatch
 from cntk2onnx.graph.edit import label
 from cntk2onnx.graph.model import GraphVariable
+from cntk2onnx_runtime import PackedValue
+from cntk2onnx_runtime.sparse import SparseRows, is_sparse
+
+_CELLS_PER_NUMBER = 64
+"""Data this sparse, or more so, is multiplied by gathering rows."""
 
 
 def split_flags(given: Any) -> tuple[Any, Any]:
@@ -38,7 +44,7 @@ def plain_data(variable: GraphVariable, data: Any) -> Any:
 
 def minibatch_of(arguments: Mapping[GraphVariable, Any], shared_flags: Any) -> Minibatch:
     values: dict[GraphVariable, Any] = {}
-    found = []
+    found, mostly_zeros = [], []
     for x, given in arguments.items():
         if type(given) is np.ndarray and shared_flags is None:
             values[x] = given
@@ -48,6 +54,8 @@ def minibatch_of(arguments: Mapping[GraphVariable, Any], shared_flags: Any) -> M
             raise Error("give start flags for all inputs together or with an input's data, but not both ways")
         flags, data = shared_flags if flags is None else flags, data.data if isinstance(data, MinibatchData) else data
         values[x] = plain_data(x, data)
+        if not x.is_sparse and _is_mostly_zeros(x, values[x]):
+            mostly_zeros.append(x)
         if flags is not None and len(flags):
             if isinstance(data, Value):
                 raise Error("a Value has start flags of its own; give them to Value.create")
@@ -60,7 +68,19 @@ def minibatch_of(arguments: Mapping[GraphVariable, Any], shared_flags: Any) -> M
             found.append(_origins(data.starts, data.continues))
     if any(not np.array_equal(origins, found[0]) for origins in found[1:]):
         raise Error("the inputs have different start flags")
-    return Minibatch(values, found[0] if found else None)
+    return Minibatch(values, found[0] if found else None, tuple(mostly_zeros))
+
+
+def _is_mostly_zeros(variable: GraphVariable, data: Any) -> bool:
+    """Scripts often feed a reader's one-hot rows to an input that they did not declare sparse."""
+    if type(data) is PackedValue:
+        data = data.held()[0]
+    elif type(data) is list and data:
+        data = data[0]
+    if not is_sparse(data) or variable.shape != data.shape[1:]:
+        return False
+    numbers = len(data.data) if isinstance(data, SparseRows) else int(data.nnz)
+    return numbers * _CELLS_PER_NUMBER <= math.prod(data.shape)
 
 
 def _origins(starts: Array, continues: Array | None) -> Array:

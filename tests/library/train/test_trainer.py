@@ -6,8 +6,10 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.sparse import csr_matrix
 
 import cntk2onnx as C
+from cntk2onnx.formats.v2 import writer
 from tests.doc_examples import run_examples
 
 
@@ -300,3 +302,43 @@ def test_an_exported_step_follows_sweeps_and_rests():
         step.run({"x": np.float32([8]), "sweep_end": 1})
         reached.append(step.save_state()["w"].item())
     assert reached == [4, 5, 5, 5]
+
+
+def test_sparse_data_for_a_dense_input_is_gathered_but_trains_as_dense_data():
+    results = []
+    for prepare in (np.asarray, csr_matrix):
+        x, table = C.sequence.input_variable(100), C.parameter((100, 2), 1)
+        trainer = C.Trainer(None, C.square(C.times(x, table)), C.momentum_sgd([table], 0.1, 0.5))
+        for words in ([3, 3, 7], [7, 9]):
+            trainer.train_minibatch([prepare(np.eye(100, dtype=np.float32)[words])])
+        results.append(table.value)
+        assert any(request.fed_sparse for request in trainer._programs._programs) == (prepare is csr_matrix)
+    np.testing.assert_allclose(*results, rtol=1e-6)
+
+
+def test_a_graph_that_no_model_file_can_hold_still_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_is_foreign", lambda function: function.op == "Tanh")
+    model = network()
+    trainer = train(trainer_of(model), range(2))
+    with pytest.warns(UserWarning, match="without its graph"):
+        trainer.save_checkpoint(tmp_path / "run")
+    resumed = trainer_of(other := network())
+    resumed.restore_from_checkpoint(tmp_path / "run")
+    train(trainer, [2]), train(resumed, [2])
+    np.testing.assert_equal(values(other), values(model))
+
+
+def test_a_universal_learner_resumes_with_what_it_remembers(tmp_path):
+    def with_momentum(parameters, gradients):
+        velocity = C.constant(0)
+        return C.assign(parameters[0], parameters[0] - C.assign(velocity, velocity / 2 + gradients[0] / 4))
+
+    reached = []
+    for resume in (False, True):
+        trainer, w = quadratic(lambda p: C.universal(with_momentum, p))
+        if resume:
+            trainer.restore_from_checkpoint(tmp_path / "run")
+        trainer.train_minibatch(np.float32([8]))
+        trainer.save_checkpoint(tmp_path / "run")
+        reached.append(w.value)
+    assert reached == [2, 4.5]
