@@ -6,6 +6,7 @@ What depends on no placeholder is settled and is never looked at again. The rest
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -102,6 +103,13 @@ def _type(variable: GraphVariable) -> Type:
     return variable.shape, variable.dtype, variable.dynamic_axes
 
 
+def _has_more_ones(shape: tuple[int, ...] | None, other: tuple[int, ...] | None) -> bool:
+    """Whether `shape` is `other` with axes of size 1 in front."""
+    if shape is None or other is None or len(shape) <= len(other):
+        return False
+    return shape == (1,) * (len(shape) - len(other)) + other
+
+
 def _is_delay(variable: GraphVariable) -> bool:
     owner = variable.owner
     return owner is not None and owner.op in DELAYS and len(owner.inputs) == 2
@@ -112,11 +120,29 @@ class _Inference:
         self._bound: dict[GraphVariable, GraphVariable] = {}
         index = GraphIndex(GraphFunction("Combine", ""))  # An empty walk, for its `apply` and `blame` alone.
         self._walk = Walk(index, Steps(index, []), Context())
+        self._is_draft = False
 
     def run(self, variables: Sequence[GraphVariable]) -> None:
-        for part in components(variables, self._stale_sources):
+        """CNTK sizes parameters in its first pass over a graph, when a recurrence may not have its full rank yet.
+
+        A Dense layer behind attention over a window thus gets weights for (n,), although it reads (1, 1, n). Where
+        that happens, our first pass is a draft that sizes the parameters likewise, and a second one finds the types.
+        """
+        parts = list(components(variables, self._stale_sources))
+        try:
+            self._pass(parts, first=True)
+        except Error:
+            if not self._is_draft:
+                raise
+        if self._is_draft:
+            for variable in itertools.chain(*parts):
+                _findings.pop(variable, None)
+            self._pass(parts, first=False)
+
+    def _pass(self, parts: Sequence[list[GraphVariable]], first: bool) -> None:
+        for part in parts:
             if len(part) > 1 or part[0] in self._sources(part[0]):
-                self._cycle(part)
+                self._cycle(part, first)
             elif not _is_current(part[0]):
                 self._update(part[0])
 
@@ -141,7 +167,7 @@ class _Inference:
         variable.is_sparse, variable.needs_gradient = source.is_sparse, source.needs_gradient
         _findings[variable] = _Finding(_valid_until(source), _is_guessed(source), weakref.ref(source))
 
-    def _cycle(self, members: list[GraphVariable]) -> None:
+    def _cycle(self, members: list[GraphVariable], first_pass: bool) -> None:
         """Guesses the shapes of the delays from what the body gives without them, then checks the body."""
         delays = [x for x in members if _is_delay(x)]
         inside, body = set(members), dict.fromkeys(x for x in members if not _is_delay(x))
@@ -169,6 +195,7 @@ class _Inference:
         solve_shapes(delays, dict.fromkeys(delays, _UNKNOWN), try_body, from_initial_states)
         if is_open:
             return
+        guesses = {x: x.shape for x in members}
         try:
             _findings.update((x, _Finding(_edits)) for x in delays)
             for variable in order:
@@ -180,6 +207,11 @@ class _Inference:
         valid_until = min(map(_valid_until, outside), default=math.inf)
         for variable in members:
             _findings[variable].valid_until = valid_until
+        grown = [x for x in members if _has_more_ones(x.shape, guesses[x])]
+        if first_pass and any(map(_is_delay, grown)):
+            self._is_draft = True
+            for variable in grown:
+                variable.shape = guesses[variable]
 
     def _apply(self, function: GraphFunction) -> None:
         # Where an automatic crop lies depends on the graph above it, but its size does not.
