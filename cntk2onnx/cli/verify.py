@@ -156,7 +156,9 @@ def _lines(result: Result) -> Iterable[str]:
     yield f"{printable(result.name)}: {result.verdict}"
     cells = [("kind", "name", "max abs", "max rel", "verdict", "")]
     shown = [*result.outputs_and_gradients, *filter(None, [result.divergence])]
-    for row in shown if result.outputs_and_gradients else result.nodes:
+    if not result.outputs_and_gradients:
+        shown = result.nodes
+    for row in shown:
         errors = ("-", "-") if row.skipped else (f"{row.absolute:.2e}", f"{row.relative:.2e}")
         cells.append((row.kind, row.label, *errors, row.verdict, details(row)))
     if len(cells) > 1:
@@ -168,7 +170,7 @@ def _lines(result: Result) -> Iterable[str]:
 
 
 def _check_report_paths(paths: Sequence[str], arguments: argparse.Namespace) -> None:
-    """Before the work, not after it. `--json MODEL CASES` reads as a request to write over the model."""
+    """Runs before the work. It also catches `--json MODEL CASES`, which argparse reads as a report named MODEL."""
     from cntk2onnx_conformance.cases import DESCRIPTION
     from cntk2onnx_runtime.files import writable_target
 

@@ -59,7 +59,7 @@ class Dataflow:
         self.weighted = self.learned | steps.downstream(
             x for x in steps.leaves if x.value is not None and x.value.size > 1
         )
-        """A frozen model's weights are constants."""
+        """What depends on weights. Those of a frozen model are constants, so any constant array counts."""
         self.criterion_of = _criterion_blocks(index)
         products = (step for step in steps.values() if step.op in _LAYERS and step.function not in self.criterion_of)
         self.layers = [step for step in products if self._has_weights(step)]
@@ -83,7 +83,7 @@ class Dataflow:
         return sources.pop() if len(sources) == 1 and not self._has_weights(step) else None
 
     def modelled(self, variables: list[GraphVariable]) -> list[GraphVariable]:
-        """Those that a model computed. Beside learned values, data that only met constants does not count."""
+        """Those that a model computed. If some were learned, the rest are data that was only scaled by constants."""
         fed = [x for x in variables if x in self.fed]
         return [x for x in fed if x in self.learned] or [x for x in fed if x in self.weighted]
 

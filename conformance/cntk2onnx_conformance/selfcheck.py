@@ -47,7 +47,7 @@ def check(model: Model) -> str:
             fault = _difference_when_alone(session, feed, together, count)
             if fault is None:
                 return "It loads and runs, and a batch agrees with its samples run alone."
-            if not _is_touchy(session, feed, together):
+            if not _is_ill_conditioned(session, feed, together):
                 raise SelfCheckError(f"a batch does not agree with its samples run alone: {fault}")
         except (InputError, RunError) as error:
             _blame_memory(error)
@@ -99,8 +99,10 @@ def _difference_when_alone(
     return None
 
 
-def _is_touchy(session: Session, feed: Mapping[str, RecordedValue], together: Mapping[str, RecordedValue]) -> bool:
-    """Whether rounding can explain a difference, as near a tie: then so slight a change of the inputs shows too."""
+def _is_ill_conditioned(
+    session: Session, feed: Mapping[str, RecordedValue], together: Mapping[str, RecordedValue]
+) -> bool:
+    """Whether rounding can explain a difference. Near a tie, changing the inputs' last bits changes the results too."""
     nudged, rng = dict(feed), np.random.default_rng(0)
     for entry in fed_inputs(session):
         if entry.encoding != "ids":
