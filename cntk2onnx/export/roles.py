@@ -68,7 +68,7 @@ class _Evidence:
         unread = [x for x in flow.inputs if x not in modelling]
         self._called_label = downstream(x for x in unread if is_called_label(x))
         self._meets_called_label = self._called_label & flow.weighted
-        self._labelled = downstream([*unread, *filter(is_called_label, flow.inputs)])
+        self._labelled = downstream(unread)
         self._supervised = [each for each in comparisons if self._has_label(each)]
         self._compared = computed_from(comparisons)
         self._against_label = computed_from(self._supervised)

@@ -171,6 +171,7 @@ PREDICTIONS = {
     "masked": [z, product(z, mask)],
     "anomaly score": [z, squares(z, x)],
     "anomaly score alone": [node("Sqrt", squared_error(z, x))],
+    "anomaly score of an input called y": [squared_error(dense(y), y)],
     "reconstruction error": [z, squared_error(z, x, "reconstruction_error")],
     "reconstruction by cross entropy": [block("BinaryCrossEntropy", product, z, x)],
     "anomaly flag": [node("Greater", squared_error(z, x), one, name="loss_is_high")],
