@@ -77,6 +77,21 @@ def decoder():
     return decode(queries(), sequences(4))
 
 
+def windowed_decoder():
+    """Attention over a window adds two axes of size 1 to the state, which the weights of the last layer do not get."""
+    attend, cells, project = L.AttentionModel(2, 3, -3), (L.LSTM(2), L.LSTM(3)), L.Dense(4)
+
+    @C.Function
+    def decode(history, source):
+        @C.Function
+        def step(dh, dc, x):
+            return cells[0](dh, dc, C.splice(x, attend(source, dh)))
+
+        return project(L.Recurrence(cells[1])(L.Recurrence(step)(history)))
+
+    return decode(queries(), sequences(4))
+
+
 def thought_vector():
     h, c = L.Fold(L.LSTM(3), return_full_state=True)(sequences(4)).outputs
     return L.RecurrenceFrom(L.LSTM(3))(h, c, queries())
@@ -164,6 +179,7 @@ MODELS = {
     "attention": lambda: L.AttentionModel(3)(sequences(4), queries()),
     "attention over a window": lambda: L.AttentionModel(3, 3, -3, name="a")(sequences(4), queries()),
     "decoder": decoder,
+    "decoder with a window": windowed_decoder,
     "tagger": lambda: tagger()(sequences(4)),
     "tagger with a signature": lambda: signed(tagger(), SequenceOver[C.Axis("words")][Tensor[4]]),
     "for": lambda: L.For(range(2), lambda i: [L.Dense(3 + i), C.relu], name="stack")(batch(4)),

@@ -13,7 +13,7 @@ from cntk.layers.typing import *
 import numpy as np
 from cntk._building.function import Function
 from cntk.default_options import default_options, default_override_or, get_default_override, is_default_override
-from cntk.initializer import glorot_uniform
+from cntk.initializer import SentinelValueForAutoSelectRandomSeed, glorot_uniform
 from cntk.ops import (
     alias, batch_normalization, combine, convolution, convolution_transpose, dropout, placeholder, pooling,
     reconcile_dynamic_axes, reduce_mean, reshape, sequence, sigmoid, slice, softplus, splice, sqrt, tanh, times,

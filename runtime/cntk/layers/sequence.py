@@ -64,6 +64,10 @@ def _traced_step(step_function: Callable[..., Any]) -> Function:
     return step
 
 
+_santize_step_function = _traced_step
+"""CNTK's name for it, misspelt, which the add-on library cntkx imports."""
+
+
 def _loop(step: Function, initial_states: Any, x: Any, go_backwards: bool, return_full_state: bool) -> Function:
     states = [ForwardDeclaration(state.name) for state in step.signature[:-1]]
     previous = [sequence.delay(*pair, -1 if go_backwards else 1) for pair in zip(states, initial_states, strict=True)]
