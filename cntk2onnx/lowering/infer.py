@@ -220,7 +220,7 @@ class _Inference:
         op, guessed = find_op(step), any(map(_is_guessed, step.inputs))
         types = [_type(x) for x in function.outputs]  # An op that we cannot run keeps what was declared for it.
         if op is not None:
-            if not guessed:
+            if not guessed or step.op in DELAYS:  # A cycle stays a guess until its initial states have a size.
                 self._size_parameters(step, op)
             found = None
             if all(map(_has_shape, step.inputs)):

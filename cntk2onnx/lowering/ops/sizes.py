@@ -70,5 +70,7 @@ SIZERS: dict[str, Sizer] = {
     "BatchNormalization": _batch_normalization,
     "OptimizedRNNStack": _rnn_stack,
     "Assign": broadcast,
+    "PastValue": broadcast,
+    "FutureValue": broadcast,
 }
 """For ops that are not elementwise."""
