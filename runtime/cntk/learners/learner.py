@@ -132,6 +132,13 @@ class Learner:
             progress.samples, progress.minibatches, progress.sweeps = counts
 
 
+class _Parameters(tuple[Variable, ...]):
+    """CNTK's UserLearner has the method `parameters()` where other learners have a tuple. This serves as both."""
+
+    def __call__(self) -> tuple[Variable, ...]:
+        return self
+
+
 class UserLearner(Learner):
     """The base of a learner whose `update(gradient_values, training_sample_count, sweep_end)` is Python code.
 
@@ -142,6 +149,10 @@ class UserLearner(Learner):
     def __init__(self, parameters: Iterable[Any], lr_schedule: Values, as_numpy: bool = True) -> None:
         super().__init__(parameters, learning_parameter_schedule(lr_schedule))
         self.as_numpy = as_numpy
+
+    @property
+    def parameters(self) -> _Parameters:
+        return _Parameters(super().parameters)
 
     def learning_rate(self) -> float:
         return self.progress_made.rate.values[0]

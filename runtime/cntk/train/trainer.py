@@ -44,17 +44,12 @@ class Trainer(Evaluator):
     """
 
     def __init__(self, model: Any, criterion: Any, parameter_learners: Any, progress_writers: Any = None) -> None:
-        given = [x for x in as_list(criterion) if x is not None]
-        if len(given) == 1 and isinstance(given[0], Function) and len(given[0].outputs) > 1:
-            given = list(given[0].outputs)
-        if len(given) not in (1, 2):
-            raise GraphError(f"the criterion is a loss, or a loss and a metric, but it has {len(given)} outputs")
-        self.loss_function, *metric = map(as_function, given)
+        self.loss_function, metric = self._get_loss_metric(criterion)
         self.model = model if model is None or isinstance(model, Function) else as_function(model)
-        self._criteria = tuple(variables_of(given))
+        self._criteria = tuple(variables_of([x for x in (self.loss_function, metric) if x is not None]))
         whole = Function.of(combine([*self._criteria, *variables_of(() if model is None else model)]))
         prepare(whole.node)
-        self._start(metric[0] if metric else None, whole, progress_writers)
+        self._start(metric, whole, progress_writers)
 
         self.parameter_learners: tuple[Learner, ...] = tuple(as_list(parameter_learners))
         self._check_learners()
@@ -63,13 +58,23 @@ class Trainer(Evaluator):
         self._is_distributed = bool(distributed) and _mpi.size() > 1
         self._distributed_after = max((x.parallelization_after() for x in distributed), default=0)
         self._processes_agree = False
-        for learner in self.parameter_learners:
-            learner.progress_made.writers += [x for x in self._writers if x not in learner.progress_made.writers]
+        self._report_rates_to(self._writers)
 
         self._sparse = sparse_tables(self._criteria[0], _parameters_of(self._local))
         self._steps: dict[object, TrainingStep] = {}
         self._sums, self._totals = [0.0, 0.0], [0.0, 0.0]
         self.previous_minibatch_sample_count = 0
+
+    @staticmethod
+    def _get_loss_metric(criterion: Any) -> tuple[Function, Function | None]:
+        """CNTK's examples call this by name, to build a trainer that only tests."""
+        given = [x for x in as_list(criterion) if x is not None]
+        if len(given) == 1 and isinstance(given[0], Function) and len(given[0].outputs) > 1:
+            given = list(given[0].outputs)
+        if len(given) not in (1, 2):
+            raise GraphError(f"the criterion is a loss, or a loss and a metric, but it has {len(given)} outputs")
+        loss, *metric = map(as_function, given)
+        return loss, metric[0] if metric else None
 
     def _check_learners(self) -> None:
         learners = self.parameter_learners
@@ -196,8 +201,12 @@ class Trainer(Evaluator):
 
     def add_progress_writers(self, progress_writers: Any) -> None:
         self._writers += as_list(progress_writers)
+        self._report_rates_to(self._writers)
+
+    def _report_rates_to(self, writers: Sequence[Any]) -> None:
         for learner in self.parameter_learners:
-            learner.progress_made.writers += as_list(progress_writers)
+            if not isinstance(learner, DistributedLearner):  # As in CNTK, these report nothing.
+                learner.progress_made.writers += [x for x in writers if x not in learner.progress_made.writers]
 
     @property
     def previous_minibatch_loss_average(self) -> float:
