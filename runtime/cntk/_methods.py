@@ -39,15 +39,22 @@ def _reflected(op: Callable[..., Function]) -> Callable[[Any, Any], Function]:
 def _subscript(x: Operators, index: Any) -> Operators:
     """Slices the static axes. As in CNTK, an integer index keeps its axis, with size 1."""
     items = index if isinstance(index, tuple) else (index,)
-    # Keras' backend sets align_axis, so that an index counts the dynamic axes too, as it does in other libraries.
-    dynamic = len(variable_behind(x).dynamic_axes or ()) if get_global_option("align_axis", 0) == 1 else 0
-    first_axis = -overridden(None, "axis_offset", default_override_or(dynamic)) if dynamic else 0
+    first_axis = -_leading_indices(x)
     for place, item in enumerate(items):
         if item is Ellipsis:
             first_axis = -len(items)
         else:
             x = _indexed(x, first_axis + place, item)
     return x
+
+
+def _leading_indices(x: Operators) -> int:
+    """Keras' backend sets align_axis, so that an index counts the dynamic axes too, as it does in other libraries."""
+    if get_global_option("align_axis", 0) != 1:
+        return 0
+    axes = variable_behind(x).dynamic_axes
+    count = 1 if axes is None else len(axes)  # CNTK lists axes that are not known yet as one.
+    return int(overridden(None, "axis_offset", default_override_or(count))) if count else 0
 
 
 def _indexed(x: Operators, axis: int, item: Any) -> Operators:

@@ -11,7 +11,6 @@ from cntk._building.operators import Operators
 from cntk._building.primitives import Tensor, alike, operands, primitive
 from cntk._building.running import variable_of, variables_of
 from cntk.variables import Variable
-from cntk2onnx.errors import GraphError
 from cntk2onnx.graph import edit
 from cntk2onnx.graph.handle import variables_behind
 
@@ -32,10 +31,8 @@ def unfolded(items: Sequence[Any]) -> list[Any]:
 
 
 def combine(*operands: Any, name: str = "") -> Function:
-    """One function with all the given outputs."""
-    if not (outputs := variables_of(unfolded(operands))):
-        raise GraphError("combine needs at least one operand")
-    return Function.of(edit.combine(outputs, name))
+    """One function with all the given outputs. There may be none, as for a Keras model without updates."""
+    return Function.of(edit.combine(variables_of(unfolded(operands)), name))
 
 
 def as_block(
