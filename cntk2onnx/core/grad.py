@@ -48,7 +48,8 @@ def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> list[Node | 
 
 
 def _pull(node: Node, g: Node, values: Sequence[Node], pending: Pending, active: Container[Node]) -> None:
-    broadcasts = isinstance(node.primitive, Elementwise | Broadcast)  # Other ops only spell free sizes differently.
+    # Only these can widen a free size that turns out to be 1. In other ops, two different nodes count the same size.
+    broadcasts = isinstance(node.primitive, Elementwise | Broadcast)
     with originating(node.origin and f"{node.origin}/gradient"):
         for x, term in zip(node.inputs, node.primitive.grad(g, *values), strict=False):
             if term is not None and x.dtype.kind == "f" and (x.in_loop or x in active):

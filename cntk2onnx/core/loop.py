@@ -87,6 +87,6 @@ class Loop:
 
 
 def _alike(a: Node, b: Node) -> bool:
-    """Free sizes of a sample may be spelt in two ways, and broadcasting between them would only copy."""
+    """Whether the shapes agree in their fixed sizes. Two nodes can count one free size, and need no broadcast."""
     known = [[n if isinstance(n, int) else None for n in x.shape] for x in (a, b)]
     return known[0] == known[1]

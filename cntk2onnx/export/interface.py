@@ -1,4 +1,4 @@
-"""The tensors that callers see: their names and layouts, and the signature that describes them."""
+"""The tensors that callers see: their layouts and sizes, and the signature that describes them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from cntk2onnx.backend.loops.jobs import find_jobs
 from cntk2onnx.backend.loops.uniform import repeated
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.node import Port, substitute, topological
-from cntk2onnx.core.primitives.sequences import CheckedLengths
+from cntk2onnx.core.primitives.sequences import LENGTHS_ADD_UP, CheckedLengths
 from cntk2onnx.core.target import Target
 from cntk2onnx.errors import GraphError
+from cntk2onnx.export.names import Names
 from cntk2onnx.export.options import Options
 from cntk2onnx.lowering.boundary import Boundary, Sink, Source
 from cntk2onnx.lowering.ops.layout import Layout, SequenceLayout
@@ -68,10 +69,7 @@ def build_interface(boundary: Boundary, options: Options, *, mixes_batch: bool) 
 class _Builder:
     def __init__(self, boundary: Boundary, options: Options) -> None:
         self.boundary, self.options, self.target = boundary, options, options.resolved_target()
-        self.taken: set[str] = set()
-        self._numbers: dict[str, int] = {}
-        """The last number that was put after each name."""
-        self.names = self._choose_names()
+        self.names = Names(boundary, options.rename)
         self.fixed_lengths = self._fixed_lengths()
         self.kinds = self._choose_layouts()
         self.inputs: list[Port] = []
@@ -86,41 +84,6 @@ class _Builder:
         """Those of the outputs in the uniform layout, by name."""
         self.replaced: dict[Node, Node] = {}
         """What leaves become, above all the packed ones where callers feed padded tensors."""
-
-    def _claim(self, *candidates: str) -> str:
-        name = next((name for name in candidates if name and name not in self.taken), "")
-        while not name or name in self.taken:
-            number = self._numbers[candidates[-1]] = self._numbers.get(candidates[-1], 1) + 1
-            name = f"{candidates[-1]}_{number}"
-        self.taken.add(name)
-        return name
-
-    def _choose_names(self) -> dict[Source | Sink, str]:
-        """New names come first, then those of data and values, so that nothing derived displaces them."""
-        ends: list[Source | Sink] = [*self.boundary.sources, *self.boundary.sinks]
-        ends.sort(key=lambda end: end.role not in ("data", "value"))
-
-        def defaults() -> dict[Source | Sink, str]:
-            chosen = {}
-            for end in (end for end in ends if end not in renamed):
-                suffix = "_next" if isinstance(end, Sink) and end.role in ("state", "rng") else ""
-                chosen[end] = self._claim(end.name and end.name + suffix, end.id + suffix)
-            return chosen
-
-        renamed: dict[Source | Sink, str] = {}
-        names = defaults()
-        for old, new in self.options.rename.items():
-            end = next((e for e in ends if names[e] == old), None) or next((e for e in ends if e.id == old), None)
-            if end is None:
-                raise GraphError(
-                    f"cannot rename {old!r}: the inputs and outputs are {', '.join(map(repr, names.values()))}"
-                )
-            renamed[end] = new
-        names |= renamed
-        if "" in names.values() or len(set(names.values())) < len(names):
-            raise GraphError("after renaming, the inputs and outputs must have names that differ and are not empty")
-        self.taken = set(names.values())
-        return names
 
     def _fixed_lengths(self) -> dict[str, int]:
         """By sequence axis."""
@@ -203,14 +166,18 @@ class _Builder:
         name, layout, kind = self.names[source], source.layout, self._kind(source.layout)
         tensors: dict[str, str] = {}
         for key, leaf in source.leaves.items():
-            tensors[key] = self._claim(f"{name}_{key}") if tensors else name
+            tensors[key] = self.names.claim(f"{name}_{key}") if tensors else name
             fed = leaf
             if isinstance(layout, SequenceLayout) and layout.axis in self.times:
                 fed = self._fed_sequences(leaf, layout)
+            elif isinstance(layout, SequenceLayout) and kind == "packed" and self.options.batch_size == 1:
+                # The graph may have no use for the length of a single sequence, and its check would go with it.
+                adds_up = core.equal(core.sum_all(layout.lengths), layout.frames)
+                self.replaced[leaf] = core.require(leaf, adds_up, LENGTHS_ADD_UP)
             self.inputs.append(Port(tensors[key], fed, source.default))
         if kind in ("sequence", "packed") and isinstance(layout, SequenceLayout):
             if layout.axis not in self.lengths_names:
-                self.lengths_names[layout.axis] = self._claim(f"{name}_lengths")
+                self.lengths_names[layout.axis] = self.names.claim(f"{name}_lengths")
                 self.inputs.append(Port(self.lengths_names[layout.axis], layout.lengths))
                 if layout.axis not in self.times:
                     self.replaced[layout.lengths] = CheckedLengths()(layout.lengths, core.as_node(layout.frames))
@@ -225,9 +192,9 @@ class _Builder:
         if kind == "uniform" or isinstance(time, int):
             lengths = self.replaced[layout.lengths] = core.broadcast(core.as_node(time), [layout.batch])
         if kind != "uniform" and isinstance(time, int):
-            holds = core.logical_and(core.all_true(core.equal(layout.lengths, time)), core.greater(layout.batch, 0))
-            if kind == "packed":
-                holds = core.logical_and(holds, core.equal(layout.frames, layout.batch * time))
+            fed_frames = layout.frames if kind == "packed" else layout.batch * time
+            fits = core.logical_and(core.equal(core.sum_all(layout.lengths), fed_frames), core.greater(fed_frames, 0))
+            holds = core.logical_and(core.all_true(core.equal(layout.lengths, time)), fits)
             message = f"there must be at least one sequence, and each must have {time} frames"
             padded = core.reshape(core.require(fed, holds, message), shape)
         frames = self.replaced[core.as_node(layout.frames)] = core.frame_count(lengths)
@@ -246,7 +213,7 @@ class _Builder:
                 self.hidden_lengths[name] = sink.lengths
         self.outputs.append(Port(name, value))
         if kind in ("sequence", "packed") and sink.lengths is not None:
-            tensors["lengths"] = self._claim(f"{name}_lengths")
+            tensors["lengths"] = self.names.claim(f"{name}_lengths")
             self.outputs.append(Port(tensors["lengths"], sink.lengths))
         return self._entry(sink, tensors, sink.value.shape[1:] if sink.layout else sink.value.shape, sink.value.dtype)
 

@@ -86,6 +86,12 @@ def test_a_batch_of_one_refuses_a_length_outside_its_tensor(length):
         run_plain(exported(running_sum(frames()), batch_size=1), x=FRAMES[:1], x_lengths=np.int64([length]))
 
 
+def test_a_packed_batch_of_one_checks_a_length_that_it_has_no_use_for():
+    model = exported(sequence.reduce_sum(frames()), batch_size=1, sequences="packed")
+    with pytest.raises(Exception, match="must add up"):
+        run_plain(model, x=FRAMES[0], x_lengths=np.int64([4]))
+
+
 def test_both_directions_of_a_layer_are_one_node():
     model = recorded("recurrence/cudnn-lstm", target="portable")
     directions = [a.s for node in model.graph.node for a in node.attribute if a.name == "direction"]
@@ -105,7 +111,7 @@ def test_a_fixed_length_is_used_and_enforced(options):
     x = FRAMES.reshape(10, 3) if "sequences" in options else FRAMES
     found = run_plain(model, x=x, x_lengths=np.int64([5, 5]))
     np.testing.assert_allclose(found["y"].reshape(FRAMES.shape), FRAMES.cumsum(1), rtol=1e-5)
-    for given, lengths in ((x, [5, 4]), (x, [4, 6]), (x[:0], [])):
+    for given, lengths in ((x, [5, 4]), (x, [4, 6]), (x, [5]), (x[:0], [])):
         with pytest.raises(Exception, match="each must have 5 frames"):
             run_plain(model, x=given, x_lengths=np.int64(lengths))
 

@@ -3,6 +3,7 @@ import onnxruntime
 import pytest
 
 import cntk2onnx as C
+from tests.recorded import CASES
 
 
 def close(step, size=2, initial=None):
@@ -70,3 +71,44 @@ def test_a_state_keeps_its_own_type_when_the_frames_have_another():
     assert output.dtype == np.float64
     (found,) = output.eval({x: [np.ones((3, 1), np.float32)]})
     np.testing.assert_array_equal(found, start + np.float64([[1], [2], [3]]))
+
+
+TARGETS = [{}, {"batch_size": 1}, {"target": "cuda"}, {"target": "portable"}]
+
+
+def with_a_gap(session):
+    """Three sequences. The second has a NaN in its third frame."""
+    (entry,) = (x for x in session.signature.inputs if x.role == "data")
+    batch = [np.full((n, *entry.shape), 0.5, np.float32) for n in (4, 5, 5)]
+    batch[1][2, 0] = np.nan
+    return entry.name, batch
+
+
+def spoilt(frames):
+    return np.isnan(frames).any(1).tolist()
+
+
+@pytest.mark.parametrize("options", TARGETS, ids=str)
+@pytest.mark.parametrize("cell", ["lstm", "gru", "rnnReLU"])
+def test_a_missing_value_spoils_each_direction_of_a_stack_from_its_frame_on(cell, options):
+    weights = C.parameter((C.InferredDimension, C.InferredDimension), init=C.glorot_uniform(seed=1))
+    stack = C.optimized_rnnstack(C.sequence.input_variable(3), weights, 4, 1, True, cell, name="y")
+    session = C.Session(C.convert(stack, **options))
+    name, batch = with_a_gap(session)
+    calls = [[each] for each in batch] if session.signature.batch_size else [batch]
+    first, second, third = (frames for call in calls for frames in session.run({name: call})["y"])
+    assert not any(spoilt(first) + spoilt(third))
+    assert (spoilt(second[:, :4]), spoilt(second[:, 4:])) == ([0, 0, 1, 1, 1], [1, 1, 1, 0, 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "cuda"}, {"target": "portable"}], ids=str)
+@pytest.mark.parametrize("name", ["lstm-forward", "gru-forward"])
+def test_a_stream_remembers_a_missing_value(name, options):
+    session = C.Session(C.convert(CASES / "recurrence" / name / "model.cntk", streaming=True, **options))
+    key, batch = with_a_gap(session)
+    for rows in ([1], [0, 1, 2]):
+        stream = session.stream()
+        chunks = [stream.feed({key: [batch[row][part] for row in rows]}) for part in (slice(3), slice(3, 4))]
+        for i, row in enumerate(rows):
+            found = np.concatenate([next(iter(chunk.values()))[i] for chunk in chunks])
+            assert spoilt(found) == [False, False, row == 1, row == 1]

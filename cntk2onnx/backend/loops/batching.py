@@ -49,7 +49,7 @@ class Batching:
         batch, steps = loop.lengths.shape[0], longest(loop.lengths)
         times = unsqueeze(arange(steps), 0)
         if loop.reverse and not stepper.heeds_lengths:
-            times = maximum(unsqueeze(loop.lengths - 1, 1) - times, 0)  # This order is its own inverse.
+            times = maximum(unsqueeze(loop.lengths - 1, 1) - times, 0)  # It also gives the step of each frame.
         frames = minimum(swap_last(times) + starts(loop.lengths), loop.frames - 1)
         scanned = [take(x, frames) for x in stepper.scanned]
         segment = Segment(steps, batch, scanned, stepper.per_sequence, loop.initials)

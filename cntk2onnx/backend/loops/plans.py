@@ -99,7 +99,8 @@ def run_loops(op: Emitter, plans: Sequence[Plan]) -> Sequence[Node]:
             op.name(node)
     several = partial(_padded_or_ragged, [plan.batching(plan.several) for plan in plans])
     if any(plan.table and not isinstance(plan.single, CellStepper) for plan in plans):
-        # Any other Scan reads what a table stands for, which must not be computed before the choice.
+        # A Scan without tables reads the products that tables spare. If two branches of the outer If needed them,
+        # they would be computed before it, for the tables too. So the tables are chosen first.
         return _tables_or(plans, partial(_single_or, plans, several), op)
     return _single_or(plans, partial(_tables_or, plans, several), op)
 
@@ -138,7 +139,7 @@ def _each(way: Callable[[Batching, Emitter], list[Node]], batchings: Sequence[Ba
 def _single_or(plans: Sequence[Plan], otherwise: Branch, op: Emitter) -> Sequence[Node]:
     loop = plans[0].loop
     batch = as_node(loop.lengths.shape[0])
-    # Counting the lengths, which one sequence has no other use for, keeps their check in every branch.
+    # A single sequence has no use for its length. Counting the checked lengths keeps that check in the graph.
     count = batch if batch.array is not None else op.wrap(op.Size(loop.lengths), INT64, ())
     cells = [plan.single for plan in plans if _swallowing(plan.single)]
     if batch.array is None and (one := one_if_usable(cells)):

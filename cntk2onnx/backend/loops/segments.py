@@ -13,7 +13,7 @@ from cntk2onnx.core.primitives.reduce import cumulative_sum
 from cntk2onnx.core.primitives.sequences import longest, owners, starts
 
 _MAX_SPARE = 32
-"""In the worst case, a segment holds four times its square in padding."""
+"""A cap on `spare_frames`, because in the worst case a joined segment pads four times its square in frames."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Segments:
         last_rows = flip(non_zero(op, ends - begins), 0)
         rows, begins, steps = last_rows + 1, take(begins, last_rows), take(ends - begins, last_rows)
         if spare_frames:
-            # Joined segments pad a staircase, whose area is about half the square of the sum of the roots of its steps.
+            # Joining neighbouring segments pads the staircase between them. Its area is about half the square of the
+            # sum of the square roots of each stair's area. So a running sum of those roots tells where to cut.
             padding = (_preceding(rows, narrow(rows, 0, 0, 1)) - rows) * steps
             group = cast(cumulative_sum(sqrt(cast(padding, FLOAT32) / (2 * min(spare_frames, _MAX_SPARE)))), INT64)
             kept = non_zero(op, group - _preceding(group, full([1], -1, INT64)))

@@ -48,7 +48,7 @@ class TableStepper:
         """The multiply-adds that it spares each frame."""
         made = [x for x in topological(tables.values()) if x.inputs and x.primitive is not unfolded]
         self.cells = sum(known_size(x.shape) for x in made)
-        """In the tables and in all that is folded on the way to them."""
+        """The cells of the tables, and of all the values that ONNX Runtime folds on the way to them."""
         ones = constant(True) if is_full_of(values, 1) else all_true(equal(values, 1))
         self.applies = logical_and(equal(as_node(values.shape[1]), 1), ones)
         """Whether the input is one-hot."""
@@ -112,7 +112,8 @@ class _TableReader:
 
 
 def _columns(table: Node, start: Node, length: Node) -> Node:
-    """Slices the weights of a layer instead of its result, since folding keeps every table on the way."""
+    """Slices a layer's weights instead of its result. ONNX Runtime keeps every table that it folds, also one that
+    only leads to another, so the unsliced result would double the memory."""
     if table.primitive is add and all(x.shape[-1:] == table.shape[-1:] for x in table.inputs):
         return add(*(_columns(x, start, length) for x in table.inputs))
     if table.primitive == matmul:

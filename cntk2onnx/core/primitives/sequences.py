@@ -22,6 +22,8 @@ from cntk2onnx.core.primitives.reduce import reduce_max, reduce_sum, sum_all
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
 
+LENGTHS_ADD_UP = "the lengths must add up to the number of frames"
+
 
 @dataclass(frozen=True)
 class Pack(Primitive):
@@ -73,10 +75,9 @@ class CheckedLengths(Primitive):
         return INT64, lengths.shape
 
     def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
-        total = op.vector([frames])  # Both sums equal it only if no length is negative.
+        total = op.vector([frames])  # The sum and the sum of magnitudes both equal it only if none is negative.
         excess = op.Max(op.Sub(op.ReduceSum(op.Abs(lengths)), total), op.Sub(total, op.ReduceSum(lengths)))
-        message = "the lengths must add up to the number of frames"
-        return op.Sub(lengths, zero_or_failure(op, op.Add(excess, op.vector([1])), INT64, message))
+        return op.Sub(lengths, zero_or_failure(op, op.Add(excess, op.vector([1])), INT64, LENGTHS_ADD_UP))
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ longest = Longest()
 
 @dataclass(frozen=True)
 class Spread(Primitive):
-    """A primitive, so that a loop can keep one copy for each sequence instead of one for each frame."""
+    """Repeats a row for each frame of its sequence. A loop that finds this reads the row instead of its copies."""
 
     def infer(self, x: Node, lengths: Node, frames: Node) -> Type:
         return x.dtype, (as_dim(frames), *x.shape[1:])
