@@ -245,7 +245,7 @@ def _range(op: Emitter, operation: Operation) -> str | None:
     if op.known(start) != 0 or op.known(step) != 1:
         return None
     ones = op.ConstantOfShape(op.vector([_typed(op, operation, 1)]), value=np.ones(1, np.float32))
-    return op.Squeeze(op.NonZero(ones), op.vector([0]))
+    return op.Gather(op.NonZero(ones), constant(0, INT64), axis=0)
 
 
 @_form("Softmax", "LogSoftmax", below=13)

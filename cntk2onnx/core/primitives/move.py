@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from cntk2onnx.core.node import (
     size,
 )
 from cntk2onnx.core.primitives.math import broadcast_shapes
+from cntk2onnx.core.target import Target
 from cntk2onnx.errors import GraphError
 
 if TYPE_CHECKING:
@@ -240,14 +242,19 @@ class Pad(Primitive):
         return (g,)
 
     def emit(self, op: Emitter, y: Node, x: Node, *amounts: Node) -> Emitted:
-        # CUDA and the older opsets pad only floats, and those opsets only by fixed amounts.
-        fixed = all(n.array is not None for n in amounts)
-        if op.target.cpu_kernels or (x.dtype.kind == "f" and (fixed or not op.target.any_runtime)):
+        if self._has_op(op.target, x, amounts):
             return op.Pad(x, op.vector(amounts), constant(self.value, x.dtype))
         for axis in range(x.rank):
             before, after = (full(resized(x.shape, axis, n), self.value, x.dtype) for n in amounts[axis :: x.rank])
             x = concat([part for part in (before, x, after) if part is x or part.shape[axis] != 0], axis)
         return x
+
+    def _has_op(self, target: Target, x: Node, amounts: Sequence[Node]) -> bool:
+        """Only the CPU pads integers. The older opsets take fixed amounts, and OpenVINO then takes no infinite fill."""
+        if not target.any_runtime:
+            return x.dtype.kind == "f" or target.cpu_kernels
+        fills = target.opset >= 11 or math.isfinite(self.value)
+        return x.dtype.kind == "f" and fills and all(n.array is not None for n in amounts)
 
 
 def pad(x: Node, amounts: dict[int, tuple[Dim, Dim]], value: float = 0) -> Node:
