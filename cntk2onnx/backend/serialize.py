@@ -24,7 +24,10 @@ from cntk2onnx_custom_ops import function_protos
 def to_onnx(
     inputs: Sequence[Port], outputs: Sequence[Port], sizes: Mapping[Node, int | str], target: Target
 ) -> onnx.ModelProto:
-    """`sizes` says how free dimensions are declared: by a name, or fixed to a number."""
+    """`sizes` says how free dimensions are declared: by a name, or fixed to a number.
+
+    If the opset cannot express the graph, the later ones are tried, so that the error can name one that will do.
+    """
     if target.any_runtime:
         nodes = make_portable([port.node for port in outputs])
         outputs = [replace(port, node=node) for port, node in zip(outputs, nodes, strict=True)]
@@ -64,8 +67,10 @@ def _write(
     op = _emit(inputs, outputs, target)
     graph = op.graph
     renamed = {name: port.name for (name, _), port in zip(graph.outputs, outputs, strict=True)}
-    unfold_repeated_weights(op, _prune(graph))
-    graph.outputs, used = [], _prune(graph)
+    used = _prune(graph)
+    if unfold_repeated_weights(op, used):
+        used = _prune(graph)
+    graph.outputs = []  # They are declared below, under the names of their ports.
 
     opsets = [helper.make_opsetid("", target.opset)]
     ir_version = helper.find_min_ir_version_for(opsets)

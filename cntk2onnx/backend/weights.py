@@ -18,10 +18,13 @@ _WORTH_SAVING = 1024
 """Cells. The ops that spare fewer would take as much room as they save."""
 
 
-def unfold_repeated_weights(op: Emitter, used: Container[str]) -> None:
-    """Puts the ops that make the repeated forms at the start of the graph, under the names of their initializers."""
+def unfold_repeated_weights(op: Emitter, used: Container[str]) -> bool:
+    """Puts the ops that make the repeated forms at the start of the graph, under the names of their initializers.
+
+    Returns whether there were any.
+    """
     if op.target.precision == "int8":  # Each form is quantized for the op that reads it.
-        return
+        return False
     recipes = {
         name: node.primitive.recipe
         for node, name in op.shared.constants.items()
@@ -43,6 +46,7 @@ def unfold_repeated_weights(op: Emitter, used: Container[str]) -> None:
         else:
             prelude.graph.instructions.append(Instruction("Identity", [made], [name], {}, name=name))
     op.graph.instructions[:0] = prelude.graph.instructions
+    return bool(folded)
 
 
 def _needed_as_initializers(graph: Graph) -> set[str]:

@@ -46,6 +46,7 @@ _LONGEST_NAME = 80
 _SAMPLED_CELLS, _MOST_COMPARED = 64, 8
 """Weights are compared whole only with the last few that agree with them in a sample of cells."""
 _SMALL_IDENTITY = 16
+"""An identity matrix with more rows than this is computed, not stored."""
 
 
 @dataclass
@@ -264,9 +265,10 @@ class Emitter:
         return dim
 
     def local(self, weight: Node) -> Node:
-        """`weight` as a constant of this subgraph, once ONNX Runtime has folded the Reshape.
+        """`weight` behind a Reshape, which ONNX Runtime folds into a constant of this subgraph.
 
-        It packs weights for its matrix kernels ahead of time, but finds them only one graph further out.
+        The runtime packs weights for its matrix kernels as it loads a file, but only those that belong to the kernel's
+        own graph or to the one around it. Initializers belong to the outermost graph, which may be further away.
         """
         return self.wrap(self.Reshape(weight, self.vector(weight.shape)), weight.dtype, weight.shape)
 
@@ -290,7 +292,7 @@ class Emitter:
         return [self.wrap(each, x.dtype, x.shape) for each, x in zip(names, results, strict=True)]
 
     def stacked(self, count: Dim, part: Callable[[Node], Node], shape: Sequence[Dim]) -> str:
-        """A Loop that gives `part` each number below `count`. Its results, end to end, take the `shape`."""
+        """A Loop that computes `part(i)` for each i below `count`. The parts are joined and reshaped to `shape`."""
         body = self.subgraph()
         turn, going = body.tensor_argument(INT64, ()), body.tensor_argument(BOOL, ())
         parts = self.Loop(as_node(count), None, body=body.finish([going, part(turn)]))
@@ -313,6 +315,7 @@ class Emitter:
         return self.graph
 
     def give_out(self, name: str, kind: onnx.TypeProto) -> None:
+        """Adds an output. ONNX wants each to be a different result of one of the graph's own nodes."""
         own = name if name in self._made else self.Identity(name)
         self._made.remove(own)
         self.graph.outputs.append((own, kind))

@@ -144,7 +144,8 @@ class KnownValue(Primitive):
     array: Array
     name: str = ""
     origin_size: int = 0
-    """The size of the largest given constant that it was computed from, or its own if it was given."""
+    """The size of the largest given constant that it was computed from, or its own if it was given. It bounds how far
+    folding may grow a value."""
     recipe: Node | None = None
     """For a large value, the same value unfolded: ops on the `Given` weights that it comes from."""
 

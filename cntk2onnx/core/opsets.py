@@ -1,7 +1,10 @@
 """Writes an op of opset 18, the one that primitives speak, in the form that a portable file's opset has for it.
 
-Most differences are inputs that used to be attributes. The rest are the functions in `_FORMS`. What then still does
-not fit ONNX's schema of the op is refused, so no form can produce an invalid file.
+Most differences are inputs that used to be attributes. The rest are the functions in `_FORMS`, as are the detours
+around single ops that some runtime computes wrongly. Detours that need more than the op itself are in the primitives,
+under `target.any_runtime`.
+
+What then still does not fit ONNX's schema of the op is refused.
 """
 
 from __future__ import annotations

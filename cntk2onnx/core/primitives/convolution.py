@@ -128,7 +128,8 @@ class KernelGradient(_Windowed):
         return x.dtype, as_shape((g.shape[1], x.shape[1] // self.groups, *(window.size for window in self.windows)))
 
     def emit(self, op: Emitter, y: Node, x: Node, g: Node) -> Emitted:
-        # Shifting g along the first axis, and x along the others, copies each 3 times for a 3x3 kernel, not x 9 times.
+        # Each cell of the kernel needs x shifted against g. For a 3x3 kernel, shifting only x makes 9 copies of it.
+        # Shifting g along the first image axis instead, where that is smaller, makes 3 copies of each.
         (first, *others), still = self.windows, Window(1)
         maps, channels, cells = y.shape[0], y.shape[1], kernel_size(tuple(others))
         copies = as_shape((maps * first.size + x.shape[1] * cells, maps + x.shape[1] * cells * first.size))

@@ -174,7 +174,9 @@ def _for_each_cell(indices: Node, values: Node, axis: int) -> Node:
 
 @dataclass(frozen=True)
 class _ScatterRows(Primitive):
-    """Of wide rows, only those with a repeated index go through ScatterElements, which is slow on a CPU.
+    """Adds whole rows at their indices. ScatterElements is slow on a CPU, so wide rows are mostly gathered instead.
+
+    Each index collects its rows in the last one that has it. Only the earlier rows are scattered, into that one.
 
     ScatterND would be quicker, but its threads race on repeated indices.
     """

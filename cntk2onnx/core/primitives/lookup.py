@@ -53,7 +53,11 @@ def _all_rows(values: Node, indices: Node, table: Node) -> Node:
 
 
 def _by_segments(op: Emitter, values: Node, indices: Node, table: Node) -> Node:
-    """Cuts the rows into segments, and sums those in use, a cacheful at a time."""
+    """For rows of many slots, of which most may be unused.
+
+    Each row's slots are cut into segments. A Scan multiplies only the segments that hold a value, in groups that fit
+    the cache, and each row then adds up the results of its segments.
+    """
     (rows, slots), width = values.shape, table.shape[1]
     assert isinstance(width, int)
     span = op.target.costs.slot_group
