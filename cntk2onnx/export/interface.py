@@ -34,6 +34,10 @@ class Interface:
     fixed: bool
     """Whether the batch size or a sequence length is known, or all sequences are equally long."""
 
+    def gradient_seeds(self) -> set[Node]:
+        names = {entry.tensors["values"] for entry in self.signature.inputs if entry.role == "output_gradient"}
+        return {port.node for port in self.inputs if port.name in names}
+
     def transform(self, stage: Callable[[list[Node]], list[Node]]) -> None:
         nodes = stage([port.node for port in self.outputs])
         self.outputs = [replace(port, node=node) for port, node in zip(self.outputs, nodes, strict=True)]

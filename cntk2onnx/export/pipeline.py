@@ -76,7 +76,8 @@ def export(
     interface = build_interface(translation.boundary, options, mixes_batch=translation.mixes_batch)
     target = interface.target
     interface.transform(partial(lay_out_blocks, target=target, fuse=options.optimize, fixed=interface.fixed))
-    interface.transform(partial(schedule_loops, target=target, fuse=options.optimize))
+    seeds = interface.gradient_seeds()
+    interface.transform(partial(schedule_loops, target=target, fuse=options.optimize, seeds=seeds))
 
     calls = list(python_calls(port.node for port in interface.outputs))
     if calls and not allow_python:

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import ClassVar
 
-from cntk2onnx.backend.loops.jobs import find_jobs
+from cntk2onnx.backend.loops.jobs import Job, find_jobs
 from cntk2onnx.backend.loops.plans import Plan, run_loops
 from cntk2onnx.backend.loops.steppers import ScanStepper
 from cntk2onnx.backend.loops.tables import tabulate
 from cntk2onnx.core.emit import Emitted, Emitter, Pick
 from cntk2onnx.core.loop import Loop, Recur
-from cntk2onnx.core.node import BOOL, Node, Primitive, Type, as_nodes, redirect
+from cntk2onnx.core.node import BOOL, Node, Primitive, Type, as_nodes, depths_of, redirect, topological
 from cntk2onnx.core.target import Target
 
 
-def schedule_loops(roots: Sequence[Node], target: Target, *, fuse: bool = True) -> list[Node]:
-    """Each group of loops becomes one `Run`, so that they share their index maps and their branches."""
+def schedule_loops(
+    roots: Sequence[Node], target: Target, *, fuse: bool = True, seeds: Collection[Node] = ()
+) -> list[Node]:
+    """Each group of loops becomes one `Run`, so that they share their index maps and their branches.
+
+    Args:
+        seeds: The inputs of a backward pass. Loops that need them stay apart, since the forward pass can run alone.
+    """
     replaced: dict[Node, Node] = {}
     costs = target.costs
     spare_cells = costs.table_cells if fuse and target.cpu_kernels and target.precision != "float16" else 0
-    for group in find_jobs(roots):
+    for group in _groups(roots, seeds):
         parts: list[_Part] = []
         for job in group:
             table = tabulate(ScanStepper(job.loop, job.wanted, costs), costs) if spare_cells else None
@@ -33,6 +39,13 @@ def schedule_loops(roots: Sequence[Node], target: Target, *, fuse: bool = True) 
         readers = (node for job in group for node in job.readers)
         replaced |= {node: Pick(i, node.dtype)(several, *as_nodes(node.shape)) for i, node in enumerate(readers)}
     return redirect(roots, replaced)
+
+
+def _groups(roots: Sequence[Node], seeds: Collection[Node]) -> Iterator[list[Job]]:
+    seeded = depths_of(topological(roots), lambda node: node in seeds) if seeds else {}
+    for group in find_jobs(roots):
+        backward = [job for job in group if any(seeded.get(node) for node in job.readers)]
+        yield from filter(None, ([job for job in group if job not in backward], backward))
 
 
 @dataclass(frozen=True)
