@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cntk2onnx import core
-from cntk2onnx.backend.loops.blocks import lay_out_blocks
 from cntk2onnx.backend.loops.jobs import find_jobs
 from cntk2onnx.backend.loops.uniform import repeated
+from cntk2onnx.backend.loops.whole_batch import run_whole_batches
 from cntk2onnx.core import Dim, Node
 from cntk2onnx.core.node import Port, substitute, topological
 from cntk2onnx.core.primitives.sequences import LENGTHS_ADD_UP, CheckedLengths
@@ -264,4 +264,4 @@ class _Builder:
         lengths = substitute(lengths, self.replaced)
         if self.options.batch_size:
             lengths = substitute(lengths, {self.boundary.batch: core.as_node(self.options.batch_size)})
-        return all(map(repeated, lay_out_blocks(lengths, target, fuse=False, fixed=True)))
+        return all(map(repeated, run_whole_batches(lengths, target, fuse=False, fixed=True)))

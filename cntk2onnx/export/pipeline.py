@@ -8,8 +8,8 @@ from functools import partial
 
 import onnx
 
-from cntk2onnx.backend.loops.blocks import lay_out_blocks
 from cntk2onnx.backend.loops.schedule import schedule_loops
+from cntk2onnx.backend.loops.whole_batch import run_whole_batches
 from cntk2onnx.backend.onnx_file import inline_functions
 from cntk2onnx.backend.serialize import to_onnx
 from cntk2onnx.collector import paused_collection
@@ -75,7 +75,7 @@ def export(
         make_state_explicit(translation.boundary)
     interface = build_interface(translation.boundary, options, mixes_batch=translation.mixes_batch)
     target = interface.target
-    interface.transform(partial(lay_out_blocks, target=target, fuse=options.optimize, fixed=interface.fixed))
+    interface.transform(partial(run_whole_batches, target=target, fuse=options.optimize, fixed=interface.fixed))
     seeds = interface.gradient_seeds()
     interface.transform(partial(schedule_loops, target=target, fuse=options.optimize, seeds=seeds))
 

@@ -7,7 +7,7 @@ import pytest
 
 import cntk2onnx as C
 from cntk2onnx import sequence
-from cntk2onnx.backend.loops import blocks
+from cntk2onnx.backend.loops import whole_batch
 from cntk2onnx_conformance.cases import Case
 from cntk2onnx_conformance.comparison import Tolerance
 from cntk2onnx_conformance.verify import verify_export
@@ -134,8 +134,8 @@ def test_each_axis_can_have_a_length_of_its_own():
 
 
 def test_unrolling_has_a_limit():
-    with pytest.raises(C.UnsupportedError, match=f"past {blocks.MAX_UNROLLED:,} ops"):
-        C.convert(running_sum(frames()), target="portable", sequence_length=blocks.MAX_UNROLLED + 1)
+    with pytest.raises(C.UnsupportedError, match=f"past {whole_batch.MAX_UNROLLED:,} ops"):
+        C.convert(running_sum(frames()), target="portable", sequence_length=whole_batch.MAX_UNROLLED + 1)
 
 
 def test_an_output_whose_length_depends_on_the_data_fixes_the_batch_at_one():

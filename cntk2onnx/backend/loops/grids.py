@@ -1,4 +1,4 @@
-"""Two ways to lay the packed frames of a whole batch out as one block of [steps, rows, ...], and back."""
+"""Two ways to lay the packed frames of a whole batch out as one segment of [steps, rows, ...], and back."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cntk2onnx.core.primitives.sequences import longest, pack, starts
 
 @dataclass(frozen=True)
 class EvenGrid:
-    """For sequences of one length, where the block is only a transposition."""
+    """For sequences of one length, where that is only a transposition."""
 
     rows: Dim
     length: Dim
@@ -29,18 +29,18 @@ class EvenGrid:
     def steps(self) -> Dim:
         return as_dim(maximum(self.length, 1)) if self.may_be_empty and self.needs_a_step else self.length
 
-    def block(self, x: Node) -> Node:
+    def by_step(self, x: Node) -> Node:
         x = move_axis(reshape(x, (self.rows, self.length, *x.shape[1:])), 0, 1)
         if self.steps != self.length:
             x = reshape(pad(x, {0: (0, self.steps - self.length)}), (self.steps, *x.shape[1:]))
         return self._ordered(x)
 
-    def packed(self, block: Node) -> Node:
-        by_sequence = move_axis(narrow(self._ordered(block), 0, 0, self.length), 0, 1)
-        return reshape(by_sequence, (self.frames, *block.shape[2:]))
+    def packed(self, by_step: Node) -> Node:
+        by_sequence = move_axis(narrow(self._ordered(by_step), 0, 0, self.length), 0, 1)
+        return reshape(by_sequence, (self.frames, *by_step.shape[2:]))
 
-    def _ordered(self, block: Node) -> Node:
-        return flip(block, 0) if self.backwards and self.steps != 1 else block
+    def _ordered(self, by_step: Node) -> Node:
+        return flip(by_step, 0) if self.backwards and self.steps != 1 else by_step
 
     def per_row(self, x: Node) -> Node:
         return x
@@ -54,7 +54,7 @@ class EvenGrid:
 class PaddedGrid:
     """For any batch. Past its end a sequence repeats the frame of its last step, so that it never sees another's.
 
-    The block is never empty: a Scan fails on no steps, and ONNX Runtime's cells end the process on no rows.
+    The segment is never empty: a Scan fails on no steps, and ONNX Runtime's cells end the process on no rows.
     """
 
     lengths: Node
@@ -85,20 +85,20 @@ class PaddedGrid:
         steps, last = unsqueeze(arange(self.steps), 1), self.row_steps - 1
         return maximum(last - steps, 0) if self.backwards else minimum(steps, last)
 
-    def block(self, x: Node) -> Node:
+    def by_step(self, x: Node) -> Node:
         lengths = self.per_row(self.lengths)
         firsts = where(equal(lengths, 0), as_node(self.frames), starts(lengths))
         return take(_with_row_of_zeros(x), firsts + self._times)
 
-    def packed(self, block: Node) -> Node:
+    def packed(self, by_step: Node) -> Node:
         cells = move_axis(self._times * self.rows + arange(self.rows), 0, 1)
-        return take(merged(block), pack(cells, self.per_row(self.lengths), self.frames))
+        return take(merged(by_step), pack(cells, self.per_row(self.lengths), self.frames))
 
     def per_row(self, x: Node) -> Node:
         return x if isinstance(self.rows, int) else narrow(_with_row_of_zeros(x), 0, 0, self.rows)
 
-    def last_step(self, block: Node) -> Node:
-        return take(merged(block), (self.row_steps - 1) * self.rows + arange(self.rows))
+    def last_step(self, by_step: Node) -> Node:
+        return take(merged(by_step), (self.row_steps - 1) * self.rows + arange(self.rows))
 
     def final(self, state: Node, initial: Node) -> Node:
         has_frames = by_row(greater(self.lengths, 0), initial)

@@ -1,6 +1,6 @@
 """The matrices of a cell in the arrangement that its kernel takes, with nothing stored that need not be.
 
-A block that is diagonal, or that the file holds already for a Scan of the same loop, is written as an expression.
+A part that is diagonal, or that the file holds already for a Scan of the same loop, is written as an expression.
 ONNX Runtime folds such expressions when it loads the model.
 """
 
@@ -40,10 +40,10 @@ def stacked(gates: Sequence[Affine], sources: Sequence[Node], dtype: DType, name
     """[1, gates * size, the widths of all sources]. `stored` are the matrices that the file holds anyway."""
     size = len(gates[0].bias)
     if not stored and not any(is_diagonal(gate.terms[x]) for gate in gates for x in sources if x in gate.terms):
-        blocks = [[gate.terms.get(x, np.zeros((width(x) or 0, size), np.float32)) for x in sources] for gate in gates]
-        return constant(np.block([[as_dense(weight).T for weight in row] for row in blocks])[None], dtype, name)
+        parts = [[gate.terms.get(x, np.zeros((width(x) or 0, size), np.float32)) for x in sources] for gate in gates]
+        return constant(np.block([[as_dense(weight).T for weight in row] for row in parts])[None], dtype, name)
 
-    def block(weight: Array | None, source: Node) -> Node:
+    def part(weight: Array | None, source: Node) -> Node:
         if weight is None:
             return broadcast(unfolded(constant(0, dtype)), (width(source) or 0, size))
         if is_diagonal(weight):
@@ -51,7 +51,7 @@ def stacked(gates: Sequence[Affine], sources: Sequence[Node], dtype: DType, name
             return masked(constant(weight, dtype, name), equal(unsqueeze(places, 1), places))
         return _among(stored, as_dense(weight)) or constant(as_dense(weight), dtype, name)
 
-    columns = [concat([block(gate.terms.get(x), x) for x in sources], 0) for gate in gates]
+    columns = [concat([part(gate.terms.get(x), x) for x in sources], 0) for gate in gates]
     return unsqueeze(swap_last(concat(columns, 1)), 0)
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cntk2onnx import core
-from cntk2onnx.backend.loops.blocks import lay_out_blocks
+from cntk2onnx.backend.loops.whole_batch import run_whole_batches
 from cntk2onnx.core.node import substitute
 from cntk2onnx.core.target import CUDA, ONNXRUNTIME, PORTABLE
 from tests import loop_graphs as cells
@@ -43,7 +43,7 @@ def compiled(way, cell, reverse):
         equal = core.broadcast(core.as_node(time), [batch])
         leaves, count = [core.leaf("x", np.float32, (batch, time, SIZE)), start], core.frame_count(equal)
         outputs = substitute(outputs, {x: core.pack(leaves[0], equal, count), lengths: equal, frames: count})
-    outputs = lay_out_blocks(outputs, target, fuse=True, fixed=way not in ("ragged", "cuda"))
+    outputs = run_whole_batches(outputs, target, fuse=True, fixed=way not in ("ragged", "cuda"))
     model = compile_graph(leaves, outputs, target=target)
     run = runner(model)
     return model, run if target.ragged else lambda x, lengths, start: run(x.reshape(len(lengths), -1, SIZE), start)
@@ -93,6 +93,6 @@ def test_a_row_that_has_ended_does_not_run_on_into_an_index_that_fails(target):
     x, place = core.leaf("x", np.int64, (frames, 1)), core.carry(core.INT64, (frames, 1))
     update = core.take(core.constant([0, 1, 2, 3, 4]), place + x)
     loop = core.Loop.close(lengths, [place], [core.as_node(0)], [update], reverse=False)
-    outputs = lay_out_blocks([*loop.values([update]), loop.final(0)], target, fuse=True, fixed=False)
+    outputs = run_whole_batches([*loop.values([update]), loop.final(0)], target, fuse=True, fixed=False)
     values, finals = runner(compile_graph([x, lengths], outputs, target=target))([[4], [1], [1], [1]], [1, 0, 3])
     assert (values.ravel().tolist(), finals.ravel().tolist()) == ([4, 1, 2, 3], [4, 0, 3])

@@ -1,4 +1,4 @@
-"""Runs each loop over its whole batch as one block, with no branch and no choice at run time.
+"""Runs each loop over its whole batch as one segment, with no branch and no choice at run time.
 
 That is the plainest graph, and the fastest on a GPU. On a CPU it is used where the sequences are equally long.
 """
@@ -28,7 +28,7 @@ MAX_UNROLLED = 100_000
 """The most ops that writing out all the steps of a model's loops may make."""
 
 
-def lay_out_blocks(roots: Sequence[Node], target: Target, *, fuse: bool, fixed: bool) -> list[Node]:
+def run_whole_batches(roots: Sequence[Node], target: Target, *, fuse: bool, fixed: bool) -> list[Node]:
     """Replaces every loop but those over a ragged batch on a CPU, which `schedule_loops` takes.
 
     Args:
@@ -99,7 +99,7 @@ class _Builder:
         scans_backwards = loop.reverse and isinstance(grid, EvenGrid) and not self.target.any_runtime
         grid = replace(grid, backwards=loop.reverse and not scans_backwards)
         per_row, initials = ([grid.per_row(x) for x in xs] for xs in (stepper.per_sequence, loop.initials))
-        scanned = [grid.block(x) for x in stepper.scanned]
+        scanned = [grid.by_step(x) for x in stepper.scanned]
         segment = Segment(grid.steps, grid.rows, scanned, per_row, initials, scans_backwards)
         if isinstance(grid, PaddedGrid) and stepper.frame_cost is None:
             # A state that ran on could make the body fail, as an index might. Repeating a real step cannot.
@@ -137,7 +137,7 @@ class _Builder:
             grid, direction = replace(grid, backwards=True), "forward"  # tract runs a lone reverse cell forward.
         if isinstance(grid, EvenGrid) and target.cpu_kernels:
             grid = replace(grid, needs_a_step=first.kernel.op_type == "GRU")  # It ends the process on no steps.
-        x, states = grid.block(first.scanned[0]), [[grid.per_row(x) for x in cell.loop.initials] for cell in cells]
+        x, states = grid.by_step(first.scanned[0]), [[grid.per_row(x) for x in cell.loop.initials] for cell in cells]
         lengths = grid.row_steps if isinstance(grid, PaddedGrid) else None
         hidden, finals = run_cells(cells, direction, x, states, lengths)
         terms = [hidden]
@@ -148,8 +148,8 @@ class _Builder:
             finals = [total([state, reduce_sum(marks, 0), *at_start]) for state in finals]
 
         # The directions come to lie side by side, as the layer that follows most often wants them.
-        block = total([squeeze(term, -3) for term in terms]) if len(cells) == 1 else move_axis(total(terms), 1, 2)
-        size, packed = first.size, grid.packed(block)
+        by_step = total([squeeze(term, -3) for term in terms]) if len(cells) == 1 else move_axis(total(terms), 1, 2)
+        size, packed = first.size, grid.packed(by_step)
         values = reshape(packed, (packed.shape[0], len(cells) * size))
         finals = [reshape(move_axis(state, 0, 1), (grid.rows, len(cells) * size)) for state in finals]
         results = {}
