@@ -17,6 +17,7 @@ from cntk2onnx.errors import Error, GraphError, UnsupportedError
 from cntk2onnx.graph.axis import BATCH_AXIS, DEFAULT_SEQUENCE_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.model import FREE, GraphVariable, Kind
 from cntk2onnx.lowering.boundary import Boundary, Sink, Source
+from cntk2onnx.lowering.implied_shapes import implied_shape
 from cntk2onnx.lowering.keras import is_learning_phase
 from cntk2onnx.lowering.ops.context import ORIGINS, Context
 from cntk2onnx.lowering.ops.layout import SequenceLayout
@@ -125,7 +126,7 @@ class Translation:
         shown = self._cuts.get(variable, variable)
         typed = self._typed(variable) if variable.kind == Kind.OUTPUT else variable
         shape = self._shapes.get(variable, typed.shape)
-        if shape is None:
+        if shape is None and (shape := implied_shape(self.steps, variable)) is None:
             raise GraphError(
                 f"the shape of {shown.name or shown.uid!r} is unknown; give it with --shape {shown.uid}=N,..."
             )
