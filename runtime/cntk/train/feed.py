@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,9 +52,15 @@ def is_source(given: Any) -> bool:
     return isinstance(given, io.MinibatchSource | io.UserMinibatchSource)
 
 
-def count_of(data: Any) -> int:
-    """The number of samples or sequences in the first item of a tuple, or in a lone one."""
-    first = data[0] if isinstance(data, tuple) else data
+def _parts(data: Any, criterion: Any) -> Sequence[Any]:
+    """The data for each argument. A list that has not one item for each is the sequences of a lone argument."""
+    is_split = isinstance(data, tuple) or (isinstance(data, list) and len(data) == len(criterion.arguments))
+    return data if is_split else (data,)
+
+
+def count_of(data: Any, criterion: Any) -> int:
+    """The number of samples or sequences for the first argument."""
+    first = _parts(data, criterion)[0]
     return int(first.shape[0]) if hasattr(first, "shape") else len(first)
 
 
@@ -64,7 +70,7 @@ def feed_of(given: Any, streams: Mapping[Any, Any] | None, criterion: Any, *, re
         return Feed(given, streams or {})
     if criterion is None or streams is not None:
         raise Error("data in place of a minibatch source needs the criterion, and no model_inputs_to_streams")
-    parts, inputs = given if isinstance(given, tuple) else (given,), criterion.arguments
+    parts, inputs = _parts(given, criterion), criterion.arguments
     if len(parts) != len(inputs):
         raise Error(
             f"the criterion has {len(inputs)} arguments, so its data is a tuple of as many, not of {len(parts)}"

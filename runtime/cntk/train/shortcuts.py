@@ -70,7 +70,7 @@ def train(
     if max_samples is None:
         if epoch_size is None and is_source(minibatch_source):
             raise Error("training from a minibatch source needs epoch_size or max_samples")
-        epoch_size = count_of(minibatch_source) if epoch_size is None else epoch_size
+        epoch_size = count_of(minibatch_source, criterion) if epoch_size is None else epoch_size
         max_samples = int((1 if max_epochs is None else max_epochs) * epoch_size)
     frequency = epoch_size if progress_frequency is None else progress_frequency
 
