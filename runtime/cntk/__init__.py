@@ -24,6 +24,7 @@ from cntk import train as train
 from cntk import variables as variables
 from cntk._methods import attach_methods as _attach_methods
 from cntk._missing import install_samples as install_samples
+from cntk._star_imports import widen_star_imports as _widen_star_imports
 from cntk._user.function import user_function as user_function
 from cntk._user.loading import register_udf_deserialize_callback as register_udf_deserialize_callback
 from cntk._user.registration import register_equivalent as register_equivalent
@@ -52,5 +53,8 @@ __version__ = "2.7"
 IS_CNTK2ONNX = True
 """Tells this package from Microsoft's, for scripts that record what real CNTK computes."""
 DATATYPE = np.float32
+_cntk_py = cntk_py
+"""In CNTK this is the compiled module behind `cntk_py`, on which scripts set the seed."""
 
 _attach_methods()
+_widen_star_imports()

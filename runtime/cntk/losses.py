@@ -145,7 +145,7 @@ def hierarchical_softmax_layer(
 def fmeasure(output: Tensor, target: Tensor, beta: float = 1) -> Function:
     """1 minus the F-measure, for each channel of an image or else for the whole sample."""
     predicted, wanted = alike(output, target)
-    axes = (1, 2) if len(known_shape(predicted, "fmeasure")) == 3 else None
+    axes = (1, 2) if len(predicted.node.shape or ()) == 3 else None  # As in CNTK, a placeholder is no image.
     correct = ops.reduce_sum(predicted * wanted, axes)
     precision, recall = (correct / ops.reduce_sum(x, axes) for x in (predicted, wanted))
     return 1 - (1 + beta**2) * precision * recall / (beta**2 * precision + recall)
