@@ -1,4 +1,4 @@
-"""Starting values for parameters, under the names of `cntk.initializer`: CNTK's distributions, not its bits.
+"""Starting values for parameters, under the names of `cntk.initializer`: for a seed, the same numbers as CNTK's.
 
 The ranks say which axes of a shape count as outputs and as a filter. The last `filter_rank` axes are the filter.
 The `output_rank` axes before them are outputs or, if it is negative, that many leading axes are.
@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from cntk import _twister
 from cntk._building.naming import name_functions
 from cntk._building.seeds import AUTOMATIC_SEED, chosen_seed
 from cntk2onnx.errors import GraphError
@@ -25,7 +26,8 @@ __all__ = [
 ]  # fmt: skip
 
 Shape = tuple[int, ...]
-Draw = Callable[[np.random.Generator, Shape], NDArray[Any]]
+Draw = Callable[[int, Any], _twister.Draws]
+"""A distribution, from a seed and a scale."""
 
 DefaultParamInitScale = 1.0
 SentinelValueForAutoSelectRandomSeed = AUTOMATIC_SEED
@@ -49,15 +51,18 @@ class RandomInitializer:
 
     def seeded(self) -> RandomInitializer:
         """With its seed settled. A parameter keeps this until it knows its shape, so its clones start out equal."""
-        if self.seed not in (None, AUTOMATIC_SEED):
-            return self
-        return replace(self, seed=chosen_seed(None) + 2**64)  # No seed that a script gives is this large.
+        return replace(self, seed=chosen_seed(self.seed))
 
-    def __call__(self, shape: Shape) -> NDArray[Any]:
-        automatic, seed = divmod(self.seeded().seed or 0, 2**64)
-        generator = np.random.default_rng([seed, abs(automatic)])
+    def __call__(self, shape: Shape, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        values, filled = np.empty(math.prod(shape), dtype), 0
+        number = np.promote_types(dtype, np.float32).type  # CNTK rounds both factors to the parameter's type first.
         factor = 1 if self.spread is None else self.spread(*self._fans(shape))
-        return np.asarray(self.draw(generator, shape) * (self.scale * factor))
+        draws = self.draw(chosen_seed(self.seed), number(factor) * number(self.scale))
+        while filled < len(values):
+            part = next(draws)[: len(values) - filled]
+            values[filled : filled + len(part)] = part
+            filled += len(part)
+        return values.reshape(shape)
 
     def _fans(self, shape: Shape) -> tuple[int, int]:
         outputs, filters = _rank_or(self.output_rank, 1), _rank_or(self.filter_rank, 0)
@@ -73,36 +78,21 @@ def _rank_or(rank: int | None, default: int) -> int:
     return default if rank is None or rank == SentinelValueForInferParamInitRank else rank
 
 
-def _uniform(generator: np.random.Generator, shape: Shape) -> NDArray[Any]:
-    return generator.uniform(-1, 1, shape)
-
-
-def _normal(generator: np.random.Generator, shape: Shape) -> NDArray[Any]:
-    return generator.standard_normal(shape)
-
-
-def _truncated_normal(generator: np.random.Generator, shape: Shape) -> NDArray[Any]:
-    values = generator.standard_normal(shape)
-    while (outside := np.abs(values) > 2).any():
-        values[outside] = generator.standard_normal(np.count_nonzero(outside))
-    return values
-
-
 def uniform(scale: float, seed: int | None = None) -> RandomInitializer:
     """Uniform in [-scale, scale]."""
-    return RandomInitializer(_uniform, scale, seed)
+    return RandomInitializer(_twister.uniform, scale, seed)
 
 
 def normal(
     scale: float, output_rank: int | None = None, filter_rank: int | None = None, seed: int | None = None
 ) -> RandomInitializer:
     """Gaussian with the standard deviation `scale`."""
-    return RandomInitializer(_normal, scale, seed)
+    return RandomInitializer(_twister.normal, scale, seed)
 
 
 def truncated_normal(stdev: float, seed: int | None = None) -> RandomInitializer:
     """Gaussian, cut off at two standard deviations."""
-    return RandomInitializer(_truncated_normal, stdev, seed)
+    return RandomInitializer(_twister.truncated_normal, stdev, seed)
 
 
 class FanInitializer(Protocol):
@@ -120,16 +110,16 @@ def _by_fans(draw: Draw, numerator: int, with_fan_out: bool) -> FanInitializer:
     ) -> RandomInitializer:
         return RandomInitializer(draw, scale, seed, spread, output_rank, filter_rank)
 
-    kind = "Uniform with the bound" if draw is _uniform else "Gaussian with the standard deviation"
+    kind = "Uniform with the bound" if draw is _twister.uniform else "Gaussian with the standard deviation"
     build.__doc__ = f"{kind} scale * sqrt({numerator} / {'(fan-in + fan-out)' if with_fan_out else 'fan-in'})."
     return build
 
 
-xavier = _by_fans(_uniform, 3, with_fan_out=False)
-glorot_uniform = _by_fans(_uniform, 6, with_fan_out=True)
-glorot_normal = _by_fans(_normal, 2, with_fan_out=True)
-he_uniform = _by_fans(_uniform, 6, with_fan_out=False)
-he_normal = _by_fans(_normal, 2, with_fan_out=False)
+xavier = _by_fans(_twister.uniform, 3, with_fan_out=False)
+glorot_uniform = _by_fans(_twister.uniform, 6, with_fan_out=True)
+glorot_normal = _by_fans(_twister.normal, 2, with_fan_out=True)
+he_uniform = _by_fans(_twister.uniform, 6, with_fan_out=False)
+he_normal = _by_fans(_twister.normal, 2, with_fan_out=False)
 
 
 def initializer_with_rank(initializer: Any, output_rank: int | None = None, filter_rank: int | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -218,8 +219,10 @@ class Stored(Variable):
         node.shape = array.shape if array is not None and array.ndim else () if shape is None else as_shape(shape)
         if FREE in node.shape:
             raise GraphError(f"{label(node)} cannot have a free dimension")
-        if array is None:
-            node.initializer = init.seeded() if isinstance(init, RandomInitializer) else init
+        if isinstance(init, RandomInitializer):
+            node.initializer = functools.partial(init.seeded(), dtype=as_dtype(dtype))
+        elif array is None:
+            node.initializer = init
         elif array.ndim == 0:
             node.initializer = lambda sizes: np.full(sizes, array)
         else:
