@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -16,6 +17,7 @@ from cntk._user.inlining import inline
 from cntk._user.loading import known_classes
 from cntk._user.python_call import Declaration, call_python
 from cntk._user.raw_values import as_arrays, as_value
+from cntk._user.recurrence import translate_stepwise
 from cntk.axis import Axis
 from cntk.device import cpu
 from cntk.variables import ShapeLike, Stored, Variable, as_dtype, placeholder
@@ -171,6 +173,8 @@ def _declared(function: UserFunction) -> list[model.GraphVariable]:
 class _Code:
     """How a node, and each clone of it, is translated."""
 
+    translate_recurrence = staticmethod(translate_stepwise)
+
     def __init__(self, function: UserFunction) -> None:
         self._function = function
 
@@ -194,12 +198,21 @@ def _has_type_of(variable: model.GraphVariable, operand: Operand) -> bool:
     return (sizes, variable.dtype, len(variable.dynamic_axes)) == (shape, dtype, len(axes))
 
 
+def _accepts(method: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(method).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
 class _Convention:
     """CNTK's way to call `forward` and `backward`, which depends on the numbers of inputs and outputs."""
 
     def __init__(self, function: UserFunction) -> None:
         self._function, self._inputs, self._outputs = function, function.inputs, function.outputs
         self.op_name = function.op_name
+        self._takes_outputs = len(self._outputs) > 1 and _accepts(function.forward, 4)
         self.label = f"the user function {function.op_name}" + (f" ({function.name!r})" if function.name else "")
         self.outputs: Sequence[Declaration] = [self._declaration(*pair) for pair in enumerate(_declared(function))]
 
@@ -224,6 +237,11 @@ class _Convention:
         retained = set(self._outputs if retain else ())
         if len(self._outputs) > 1:
             values = Results.fromkeys(self._outputs)
+            if not self._takes_outputs:
+                raise RuntimeError(  # As in CNTK.
+                    f"{self.label} has several outputs, so its forward must take "
+                    "(arguments, outputs, device, outputs_to_retain) and fill in the dictionary `outputs`"
+                )
             return self._function.forward(given, values, cpu(), retained), [values[x] for x in self._outputs]
         returned = self._function.forward(given, cpu(), retained)
         if not isinstance(returned, tuple | list) or len(returned) != 2:

@@ -15,7 +15,7 @@ from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.lowering.idioms import shortcut
 from cntk2onnx.lowering.ops.context import Call
 from cntk2onnx.lowering.ops.operand import Operand
-from cntk2onnx.lowering.steps import Steps
+from cntk2onnx.lowering.steps import Step, Steps
 from cntk2onnx.lowering.translation import type_of
 from cntk2onnx.lowering.walk import Walk
 
@@ -23,7 +23,7 @@ from cntk2onnx.lowering.walk import Walk
 def inline(build: Callable[[list[Variable]], Any], call: Call, operands: Sequence[Operand]) -> list[Operand]:
     """`build` gets a variable of each operand's type, and returns the outputs."""
     given = dict(zip(call.input_ids, operands, strict=True))
-    stand_ins = {uid: _input_like(operand) for uid, operand in given.items()}
+    stand_ins = {uid: input_like(operand) for uid, operand in given.items()}
     outputs = variables_of(build([Variable.of(stand_ins[uid]) for uid in call.input_ids]))
     bound = {stand_ins[uid]: operand for uid, operand in given.items()}
 
@@ -38,16 +38,20 @@ def inline(build: Callable[[list[Variable]], Any], call: Call, operands: Sequenc
     walk = Walk(index, Steps(index, outputs, shortcut=shortcut), call.context)
     in_loop = any(x.value.in_loop for x in operands)
     for step in walk.steps.values():
-        op = walk.op(step)
-        if step.op in RANDOM_OPS or op.assigns or op.assigns_in_training:
+        if has_state(walk, step):
             raise GraphError(f"its equivalent uses {step.op}, but an equivalent cannot have state")
-        if in_loop and (op.along_sequence or step.op in ("PastValue", "FutureValue")):
+        if in_loop and (walk.op(step).along_sequence or step.op in ("PastValue", "FutureValue")):
             raise GraphError(f"it is part of a recurrence, so its equivalent cannot use {step.op}")
     values = walk.run(leaf)
     return [values[index.resolve(x)] for x in outputs]
 
 
-def _input_like(operand: Operand) -> model.GraphVariable:
+def has_state(walk: Walk, step: Step) -> bool:
+    op = walk.op(step)
+    return bool(step.op in RANDOM_OPS or op.assigns or op.assigns_in_training)
+
+
+def input_like(operand: Operand) -> model.GraphVariable:
     shape, dtype, axes = type_of(operand)
     variable = edit.new_leaf(model.Kind.INPUT, shape=shape, dtype=dtype, dynamic_axes=axes)
     variable.needs_gradient = True

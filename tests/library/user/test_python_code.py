@@ -141,8 +141,10 @@ def test_gradients_must_exist_and_fit():
         C.user_function(Custom(sequence(), list, lambda _, g: g[::-1])).grad(SEQUENCES)
 
 
-def test_it_cannot_be_inside_a_recurrence():
-    before = C.placeholder(2)
-    y = square(sequence() + C.sequence.past_value(before))
-    with pytest.raises(C.GraphError, match=r"'custom'.*inside a recurrence"):
-        y.replace_placeholders({before: y.output}).eval(SEQUENCES)
+def test_with_several_outputs_forward_must_take_them():
+    class Two(Custom):
+        def infer_outputs(self):
+            return [like(self.inputs[0]), like(self.inputs[0])]
+
+    with pytest.raises(RuntimeError, match="several outputs, so its forward must take"):
+        C.user_function(Two(sequence(), list)).eval(SEQUENCES)
