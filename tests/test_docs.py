@@ -11,6 +11,7 @@ from cntk2onnx.cli import main
 from cntk2onnx.formats.v2.schema import OP_NAMES
 from cntk2onnx_runtime.signature import Entry, Signature
 from tests.doc_examples import BLOCK, DOCS, ROOT, run_examples, run_shell
+from tests.test_imports import LAYERS
 
 PAGES = sorted(page.name for page in DOCS.glob("*.md"))
 # These need a server or Spark, or have tests that look at what their examples compute.
@@ -72,7 +73,7 @@ def test_the_readme_converts_and_runs_the_example(tmp_path, monkeypatch):
 
 
 def test_the_readme_tests_as_ci_does():
-    assert readme_steps(1)[-2:] == ['pip install -e ".[test]"', "pytest"]
+    assert readme_steps(2)[-2:] == ['pip install -e ".[test]"', "pytest"]
     assert "pytest" in read(".ci/run").splitlines()
 
 
@@ -87,6 +88,16 @@ def test_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     assert set(re.findall(r"\(docs/([\w-]+\.md)\)", read("README.md"))) == set(PAGES)
+
+
+def test_the_architecture_page_matches_the_folders():
+    page = read("docs/architecture.md")
+    places = [ROOT, *(ROOT / folder for folder in ("cntk2onnx", "cntk2onnx/backend/loops", "conformance"))]
+    named = re.findall(r"`([\w/]+(?:/|\.py))`", page)
+    assert not [path for path in named if not any((place / path).exists() for place in places)]
+    table = page.partition("| In `cntk2onnx/`")[2].partition("\n\n")[0]
+    rows = [{*re.findall(r"`(\w+)", row.split("|")[1])} for row in table.splitlines()[2:]]
+    assert rows == LAYERS
 
 
 def test_the_table_of_ops_is_current():
