@@ -1,5 +1,6 @@
 """Update rules and their schedules, under the names of `cntk.learners`."""
 
+from cntk._missing import missing
 from cntk.learners.by_graph import universal
 from cntk.learners.learner import Learner, UserLearner
 from cntk.learners.optimizers import (
@@ -50,3 +51,8 @@ __all__ = [
     "training_parameter_schedule",
     "universal",
 ]
+
+# The add-on library cntkx imports these for one learner of its own. The rest of its module works without them.
+_infer_learning_parameter_schedule = _infer_learning_rate_schedule_and_ref_minibatch_size = _verify_momentum_type = (
+    missing("a learner built from CNTK's C++ bindings", "use adam or another learner of cntk.learners, or universal")
+)
