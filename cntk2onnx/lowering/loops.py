@@ -12,6 +12,7 @@ from cntk2onnx.core import DType, Shape
 from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.graph.model import GraphVariable
 from cntk2onnx.graph.recurrences import DELAYS, solve_shapes
+from cntk2onnx.lowering.ops import user
 from cntk2onnx.lowering.ops.delay import CarriedDelay, Delay
 from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.ops.operand import Operand, align
@@ -107,6 +108,11 @@ class _Recurrence:
 
     def translate(self) -> None:
         walk, layout = self.walk, self.frames.sequences
+        for step in self.body:
+            if step.op == user.USER_FUNCTION and (code := user.python_code(step.attributes)):
+                op_name = step.attributes["op_name"]
+                walk.values.update(code.translate_recurrence(walk, self.delays, self.body, layout, op_name))
+                return
         shapes = self._shapes()
         carried: dict[tuple[object, ...], tuple[Step, CarriedDelay]] = {}
         values = ChainMap[GraphVariable, Operand]({}, walk.values)

@@ -58,9 +58,9 @@ class Delay:
             raise GraphError("it looks ahead, so the model cannot stream")
         return resume(self.call, value)
 
-    def shift(self, frames: Node, initial: Operand) -> Node:
+    def shift(self, frames: Node, history: Node) -> Node:
         layout, offset = self.layout, self.offset
-        history = core.reshape(self.history(initial), (layout.batch * offset, *self.shape))
+        history = core.reshape(history, (layout.batch * offset, *self.shape))
         both, history_starts = core.concat([frames, history], 0), layout.frames + core.arange(layout.batch) * offset
         if self.call.uid in self.call.context.resumed:
             kept = core.unsqueeze(layout.lengths, 1) + core.arange(offset)
@@ -105,7 +105,7 @@ class CarriedDelay:
 def _delayed(call: Call, x: Operand, initial: Operand, *, future: bool) -> Operand:
     delay = Delay(call, x.sequences, core.broadcast_shapes(x.shape, initial.shape), future)
     frames = core.broadcast(x.with_rank(len(delay.shape)).all_rows(), (x.sequences.frames, *delay.shape))
-    return Operand.of(delay.shift(frames, initial), x.layout)
+    return Operand.of(delay.shift(frames, delay.history(initial)), x.layout)
 
 
 @cntk_op("PastValue")

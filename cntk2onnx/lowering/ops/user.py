@@ -37,6 +37,11 @@ def implementation(attributes: Mapping[str, Any]) -> Implementation | None:
     return own or (_known if _class_of(attributes) in KNOWN_FUNCTIONS else None)
 
 
+def python_code(attributes: Mapping[str, Any]) -> Any:
+    """The code of a function made in Python, unless an equivalent replaces it. It also runs a recurrence around it."""
+    return None if registered(equivalents, attributes) else attributes.get(CODE)
+
+
 def _class_of(attributes: Mapping[str, Any]) -> tuple[str, str]:
     return attributes["module"], attributes.get("class", "")
 

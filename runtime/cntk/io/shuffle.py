@@ -14,40 +14,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cntk._twister import batches
 from cntk2onnx_runtime.sparse import Array, offsets
 
-_STATE, _SHIFT = 312, 156
 _FEWEST_IN_A_RUN = 4096
 
 
-def _twister(seed: int) -> Iterator[Array]:
-    """The numbers of C++'s `mt19937_64`, which NumPy lacks, in growing batches."""
-    words = [seed % 2**64]
-    for place in range(1, _STATE):
-        words.append((6364136223846793005 * (words[-1] ^ words[-1] >> 62) + place) % 2**64)
-    x, steps = np.array(words, np.uint64), 1
-    low, twist = np.uint64(2**31 - 1), np.uint64(0xB5026F5AA96619E9)
-    while True:
-        x = np.append(x[-_STATE:], np.empty(steps * _SHIFT, np.uint64))
-        for k in range(0, steps * _SHIFT, _SHIFT):
-            mixed = x[k : k + _SHIFT] & ~low | x[k + 1 : k + 1 + _SHIFT] & low
-            x[k + _STATE : k + _STATE + _SHIFT] = x[k + _SHIFT : k + _STATE] ^ mixed >> 1 ^ (mixed & 1) * twist
-        y = x[_STATE:] ^ x[_STATE:] >> 29 & 0x5555555555555555
-        y ^= y << 17 & 0x71D67FFFEDA60000
-        y ^= y << 37 & 0xFFF7EEE000000000
-        yield y ^ y >> 43
-        steps = min(2 * steps, 64)
-
-
 def _draws(seed: int) -> Iterator[int]:
-    return itertools.chain.from_iterable(batch.tolist() for batch in _twister(seed))
+    return itertools.chain.from_iterable(batch.tolist() for batch in batches(seed))
 
 
 def permutation(count: int, seed: int, *, forward_only: bool = False) -> Array:
     """Each place in turn is swapped with any place or, if `forward_only`, with one that is not before it."""
     result = np.arange(count)
     items, done = result.data, 0  # A memory view is several times as fast to index as its array.
-    for draws in _twister(seed):
+    for draws in batches(seed):
         places = np.arange(done, min(done + len(draws), count), dtype=np.uint64)
         others = (
             places + draws[: len(places)] % (count - places) if forward_only else draws[: len(places)] % max(count, 1)
