@@ -96,6 +96,7 @@ def test_both_directions_of_a_layer_are_one_node():
     model = recorded("recurrence/cudnn-lstm", target="portable")
     directions = [a.s for node in model.graph.node for a in node.attribute if a.name == "direction"]
     assert directions and set(directions) == {b"bidirectional"}
+    assert len(model.graph.node) <= 16 * len(directions)
 
 
 def test_a_delay_over_equal_lengths_is_a_slice():

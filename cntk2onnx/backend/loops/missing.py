@@ -18,13 +18,23 @@ from cntk2onnx.core.emit import Emitted, Emitter
 from cntk2onnx.core.node import FLOAT32, Node, Primitive, Type, constant, size
 from cntk2onnx.core.primitives.math import less, tanh, total
 from cntk2onnx.core.primitives.move import Broadcast, Reshape, concat, move_axis, reshape, unsqueeze
-from cntk2onnx.core.primitives.reduce import Reduction, cumulative_sum, matmul, reduce_sum
+from cntk2onnx.core.primitives.reduce import cumulative_sum, matmul, reduce_sum
 from cntk2onnx.core.primitives.sequences import longest, pack, unpack
 from cntk2onnx.core.primitives.trigonometry import atan
 from cntk2onnx.core.target import Target
 
 _CUMSUM_OPSET = 11
-_magnitude = Reduction("ReduceL1", lambda x, **axes: np.abs(x).sum(**axes), lambda g, y, x: g)
+
+
+@dataclass(frozen=True)
+class _Magnitude(Primitive):
+    """The sum of the absolute values along the last axis. It is NaN only if one of them is."""
+
+    def infer(self, x: Node) -> Type:
+        return x.dtype, (*x.shape[:-1], 1)
+
+    def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
+        return x if x.shape[-1] == 1 else op.ReduceL1(x, op.vector([x.rank - 1]))
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,7 @@ def one_if_usable(cells: Sequence[CellStepper]) -> Node | None:
 def _row_marks(x: Node, target: Target) -> Node:
     """One mark for each vector along the last axis. An infinity alone is no NaN: it only saturates a gate."""
     # Several runtimes swallow NaN in Tanh as well, and CUDA has no Atan.
-    bounded = (atan if target.any_runtime else tanh)(_magnitude(x, -1))
+    bounded = (atan if target.any_runtime else tanh)(_Magnitude()(x))
     return bounded - bounded
 
 
