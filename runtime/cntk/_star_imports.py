@@ -9,7 +9,7 @@ import sys
 _BROUGHT_ALONG = {
     "cntk": "C os sys warnings",
     "cntk.debugging": "sys",
-    "cntk.io": "np warnings",
+    "cntk.io": "cntk np warnings",
     "cntk.layers": "C",
     "cntk.learners": "np warnings",
     "cntk.logging": "os sys time",
