@@ -129,6 +129,16 @@ EXPRESSIONS = {
     "padded integers": Expression(
         lambda i: _floats(core.pad(i, {1: (0, 1)}, 9)), lambda i: np.c_[i, [9, 9, 9]], (PLACES,)
     ),
+    "joined to a fill": Expression(
+        lambda x: core.concat([core.full((x.shape[0], 2), 7, np.float32), x], 1),
+        lambda x: np.c_[np.full((3, 2), 7), x],
+        (TIED,),
+    ),
+    "one row joined to a constant": Expression(
+        lambda x: core.concat([core.narrow(x, 0, 0, 1), core.constant([[5, 6]], np.float32)], 1),
+        lambda x: np.c_[x[:1], [[5, 6]]],
+        (TIED,),
+    ),
     "transposed": Expression(lambda x: core.transpose(x, (0, 3, 1, 2)), lambda x: x.transpose(0, 3, 1, 2), (IMAGE,)),
     "uneven maximum": Expression(lambda x: max_pool(x, _UNEVEN), lambda x: _windows(x, -np.inf).max((4, 5)), (IMAGE,)),
     "average with padding": Expression(

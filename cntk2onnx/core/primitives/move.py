@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from cntk2onnx.core.node import (
+    FLOAT64,
     INT64,
     Array,
     Dim,
@@ -286,15 +287,25 @@ class Concat(Primitive):
 
     def emit(self, op: Emitter, y: Node, *parts: Node) -> Emitted:
         if op.target.any_runtime and len(parts) == 2 and y.dtype.kind == "f":
-            # Zeros for each row would need the batch size, which OpenCV 4 cannot read.
-            first, last = (x.shape[self.axis] if _is_zero_fill(x) else 0 for x in parts)
-            if isinstance(first, int) and isinstance(last, int) and bool(first) != bool(last):
-                return pad(parts[bool(first)], {self.axis: (first, last)})
+            return self._as_padding(op.target.opset, *parts) or op.Concat(*parts, axis=self.axis)
         return op.Concat(*parts, axis=self.axis)
 
-
-def _is_zero_fill(x: Node) -> bool:
-    return x.array is None and is_full_of(x, 0)
+    def _as_padding(self, opset: int, first: Node, last: Node) -> Node | None:
+        """OpenCV 4 cannot repeat a constant for a free batch, and leaves garbage where it joins one to a single row."""
+        for x, margin in (first, last), (last, first):
+            source, width = margin, margin.shape[self.axis]
+            while isinstance(source.primitive, Broadcast | Reshape):
+                source = source.inputs[0]
+            values = source.array
+            if values is None or not values.size or not np.isfinite(values).all() or not isinstance(width, int):
+                continue
+            amounts: dict[int, tuple[Dim, Dim]] = {self.axis: (0, width) if margin is last else (width, 0)}
+            if (values == values.flat[0]).all():
+                is_exact = opset >= 11 or values.dtype != FLOAT64  # The older Pad holds its fill as a float32.
+                return pad(x, amounts, float(values.flat[0])) if is_exact else None
+            if size(x.shape[: self.axis]) == 1 and isinstance(length := x.shape[self.axis], int):
+                return pad(x, amounts) + pad(margin, {self.axis: (length, 0) if margin is last else (0, length)})
+        return None
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
