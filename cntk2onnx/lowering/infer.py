@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from cntk2onnx import core
 from cntk2onnx.core import DType
+from cntk2onnx.core.node import topological
 from cntk2onnx.errors import Error, UnsupportedError
 from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.edit import STORED
@@ -44,6 +45,8 @@ class _Finding:
     guessed: bool = False
     origin: weakref.ref[GraphVariable] | None = None
     """For a block's output or placeholder, the variable that it stands for."""
+    shown: tuple[int, ...] | None = None
+    """The shape as CNTK reports it, if some sizes follow from inferred ones. To us those are free or unknown."""
 
 
 _findings: weakref.WeakKeyDictionary[GraphVariable, _Finding] = weakref.WeakKeyDictionary()
@@ -72,6 +75,12 @@ def forget_types(root: GraphFunction, settled: bool = False) -> None:
 def is_bound(placeholder: GraphVariable) -> bool:
     """Whether a block has given it a type."""
     return placeholder in _findings
+
+
+def shown_shape(variable: GraphVariable) -> tuple[int, ...] | None:
+    """Its shape, with INFERRED for each size that follows from an inferred one."""
+    finding = _findings.get(_origin(variable))
+    return (finding and finding.shown) or variable.shape
 
 
 def _is_current(variable: GraphVariable) -> bool:
@@ -235,6 +244,23 @@ class _Inference:
             output.shape, output.dtype, output.dynamic_axes = shape, dtype, axes
             output.needs_gradient = function.op != "StopGradient" and any(x.needs_gradient for x in step.inputs)
             _findings[output] = _Finding(valid_until, guessed)
+        if op is not None and any(shape is None or FREE in shape for shape, _, _ in types):
+            self._note_inferred_sizes(step)
+
+    def _note_inferred_sizes(self, step: Step) -> None:
+        """Runs the op with a symbol for each inferred size, to see which sizes of its outputs depend on one."""
+        shapes = {x: shown_shape(x) for x in step.inputs}
+        if None in shapes.values() or not any(INFERRED in (shape or ()) for shape in shapes.values()):
+            return
+        with suppress(Error):
+            operands = _operands(step.inputs, (BATCH_AXIS, _OPEN_AXIS))
+            sizes = (pair for x, shape in shapes.items() for pair in zip(shape or (), operands[x].shape, strict=True))
+            symbols = {symbol for size, symbol in sizes if size == INFERRED}
+            for output, value in self._walk.apply(step, operands).items():
+                _findings[output].shown = tuple(
+                    n if isinstance(n, int) else FREE if symbols.isdisjoint(topological([n])) else INFERRED
+                    for n in value.shape
+                )
 
     def _size_parameters(self, step: Step, op: Op) -> None:
         sizer = sizes.broadcast if op.broadcasts else sizes.SIZERS.get(step.op)

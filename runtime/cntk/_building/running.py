@@ -10,6 +10,7 @@ from typing import Any, cast
 from cntk._building import search
 from cntk._building.feeding import minibatch_of, plain_data, split_flags
 from cntk._building.operators import Operators
+from cntk._building.sequence_list import as_list
 from cntk.core import Value
 from cntk.device import DeviceDescriptor, session_device
 from cntk.variables import Variable
@@ -202,7 +203,7 @@ def shown(values: list[Any], as_numpy: bool = True, sparse: Iterable[int] = ()) 
     """Results as CNTK gives them: sequences as a list, and at the places `sparse` each matrix in CSR form."""
     if not as_numpy:
         return list(map(Value.holding, values))
-    values = [list(value) if type(value) is PackedValue else value for value in values]
+    values = [as_list(value) if type(value) is PackedValue else value for value in values]
     for place in sparse:
         value = values[place]
         values[place] = list(map(_compressed, value)) if isinstance(value, list) else _compressed(value)

@@ -34,6 +34,8 @@ def CBFDeserializer(filename: str | os.PathLike[str], streams: Mapping[str, Any]
 
 
 class _BinaryFile(DataFile):
+    kind = "CNTKBinaryFormatDeserializer"
+
     def __init__(self, deserializer: Deserializer) -> None:
         super().__init__(deserializer)
         if self._fields("<QI") != (_MAGIC, _VERSION):

@@ -32,6 +32,10 @@ class Deserializer:
             raise Error(f"the deserializer has no option {option!r}; its options are {', '.join(self.options)}")
         self.options[option] = value
 
+    @property
+    def kind(self) -> str:
+        return self.reader.kind
+
     def open(self) -> DataFile:
         return self.reader(self)
 
@@ -55,6 +59,8 @@ class Index:
 class DataFile:
     """An open file in one of CNTK's formats."""
 
+    kind: str
+    """CNTK's name for the deserializer of such a file."""
     streams: list[StreamInformation]
     decode: Callable[[Array, dict[int, str]], Array] | None = None
     """For images, whose first stream is loaded undecoded: makes a minibatch's pixels, and notes which ones failed."""

@@ -187,6 +187,7 @@ class _ImageFile(DataFile):
 
 
 class _MapFile(_ImageFile):
+    kind = "ImageDeserializer"
     image_column, has_chunks = 0, False
 
     def __init__(self, deserializer: Deserializer) -> None:
@@ -219,6 +220,7 @@ class _MapFile(_ImageFile):
 
 
 class _Base64File(_ImageFile):
+    kind = "Base64ImageDeserializer"
     image_column, has_chunks = 1, True
 
     def pixels(self, line: int, image: bytes) -> Array | None:

@@ -26,6 +26,23 @@ DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS = 128
 _Reading = tuple[list[Column], bool, Cursor]
 
 
+def check_settings(
+    max_samples: int,
+    max_sweeps: int,
+    randomization_window_in_chunks: int,
+    randomization_window_in_samples: int,
+    frame_mode: bool,
+    truncation_length: int,
+) -> None:
+    """Refuses settings that exclude each other."""
+    if INFINITELY_REPEAT not in (max_samples, max_sweeps):
+        raise Error("give max_samples or max_sweeps, not both")
+    if frame_mode and truncation_length:
+        raise Error("frame_mode and truncation_length exclude each other")
+    if randomization_window_in_chunks and randomization_window_in_samples:
+        raise Error("with randomization_window_in_samples, also give randomization_window_in_chunks=0")
+
+
 class MinibatchSource(Source):
     """Reads one deserializer, or several whose sequences are matched by id, sweep after sweep.
 
@@ -51,12 +68,8 @@ class MinibatchSource(Source):
         randomize: bool = True,
         max_errors: int = 0,
     ) -> None:
-        if INFINITELY_REPEAT not in (max_samples, max_sweeps):
-            raise Error("give max_samples or max_sweeps, not both")
-        if frame_mode and truncation_length:
-            raise Error("frame_mode and truncation_length exclude each other")
-        if randomize and randomization_window_in_chunks and randomization_window_in_samples:
-            raise Error("with randomization_window_in_samples, also give randomization_window_in_chunks=0")
+        chunks = randomization_window_in_chunks if randomize else 0
+        check_settings(max_samples, max_sweeps, chunks, randomization_window_in_samples, frame_mode, truncation_length)
         window = randomization_window_in_samples or randomization_window_in_chunks
         if min(max_samples, max_sweeps, window, truncation_length, max_errors) < 0:
             raise Error("a limit, window or length of a MinibatchSource cannot be negative")

@@ -47,6 +47,8 @@ class _Place(NamedTuple):
 
 
 class _TextFile(DataFile):
+    kind = "CNTKTextFormatDeserializer"
+
     def __init__(self, deserializer: Deserializer) -> None:
         super().__init__(deserializer)
         self._aliases = [each.stream_alias or name for name, each in deserializer.streams.items()]

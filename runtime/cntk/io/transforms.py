@@ -171,7 +171,7 @@ def scale(
         raise Error("scale takes a positive width and height, 1 or 3 channels, and a pad_value of at least -1")
     if channels == 1:
         warnings.warn("with channels=1 images turn grey; CNTK gave the first third of their colour bytes", stacklevel=2)
-    interpolation = _INTERPOLATIONS[_choice("interpolations", interpolations, list(_INTERPOLATIONS))]
+    interpolation = _choice("interpolations", interpolations, list(_INTERPOLATIONS))
     mode = _choice("scale_mode", scale_mode, ["fill", "crop", "pad"])
     return Scale(int(width), int(height), channels, interpolation, mode, pad_value)
 
@@ -196,7 +196,7 @@ class Scale:
             spare = fitted[0][0] - width + fitted[0][1] - height
             width, height = (max(n, 1) for n in fitted[spare < 0 if self.mode == "crop" else spare > 0])
         if (columns, rows) != (width, height):
-            image = cv2.resize(image, (width, height), interpolation=getattr(cv2, self.interpolation))
+            image = cv2.resize(image, (width, height), interpolation=getattr(cv2, _INTERPOLATIONS[self.interpolation]))
         left, top = abs(width - self.width) // 2, abs(height - self.height) // 2
         if self.mode != "pad":
             return image[top : top + self.height, left : left + self.width]
@@ -268,3 +268,29 @@ class _Color:
             hsv[..., 1] = np.minimum(hsv[..., 1] * (1 + dice.real(-self.saturation, self.saturation)), 1)
             image = cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR)
         return image
+
+
+def description(transform: Transform) -> dict[str, Any]:
+    """The options of a transform under CNTK's names for them."""
+    if isinstance(transform, Crop):
+        ranges = {"sideRatio": transform.side, "areaRatio": transform.area, "aspectRatio": transform.aspect}
+        return {
+            "type": "Crop",
+            "cropType": transform.kind,
+            "cropSize": f"{transform.width}:{transform.height}",
+            "jitterType": "uniratio" if transform.jitters else "none",
+            **{name: f"{low:g}:{high:g}" for name, (low, high) in ranges.items()},
+        }
+    if isinstance(transform, Scale):
+        return {
+            "type": "Scale",
+            **{name: getattr(transform, name) for name in ("width", "height", "channels")},
+            "interpolations": transform.interpolation,
+            "scaleMode": transform.mode,
+            "padValue": transform.pad_value,
+        }
+    if isinstance(transform, _Color):
+        return {"type": "Color", **{f"{name}Radius": radius for name, radius in vars(transform).items()}}
+    if isinstance(transform, _Mean):
+        return {"type": "Mean", "meanFile": transform.path}
+    raise Error(f"{transform!r} is not a transform of cntk.io.transforms")
