@@ -29,4 +29,3 @@ install_samples = missing("install_samples", "the samples are in the folders Exa
 debug_model = missing(
     "debug_model", "a graph runs as a whole. Evaluate its inner nodes with combine(logging.get_node_outputs(model))"
 )
-save_as_legacy_model = missing("save_as_legacy_model", "the legacy format is only read. Use model.save(path)")

@@ -9,12 +9,12 @@ from typing import Any
 
 from cntk._building.function import Function
 from cntk._building.seeds import AUTOMATIC_SEED, is_random_seed_fixed, reset_random_seed, set_fixed_random_seed
-from cntk._missing import save_as_legacy_model
 from cntk.axis import Axis
 from cntk.core import MinibatchData, NDArrayView, Value
-from cntk.debugging.debug import set_checked_mode, set_computation_network_trace_level
+from cntk.debugging.debug import save_as_legacy_model, set_checked_mode, set_computation_network_trace_level
 from cntk.device import DeviceDescriptor, DeviceKind
 from cntk.eval import Evaluator
+from cntk.io.config import MinibatchSourceConfig, create_composite_minibatch_source, to_dictionary
 from cntk.learners.by_graph import universal_learner
 from cntk.learners.learner import Learner
 from cntk.learners.schedules import Schedule
