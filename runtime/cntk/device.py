@@ -111,6 +111,10 @@ class DeviceDescriptor(str):
     set_excluded_devices = staticmethod(set_excluded_devices)
     get_gpu_properties = staticmethod(get_gpu_properties)
 
+    def __call__(self) -> DeviceDescriptor:
+        """The values that CNTK hands to a user function have `device()` as a method, and others as a property."""
+        return self
+
     def id(self) -> int:
         return int(self.partition(":")[2] or 0)
 

@@ -55,6 +55,8 @@ class RandomInitializer:
 
     def __call__(self, shape: Shape, dtype: DTypeLike = np.float32) -> NDArray[Any]:
         values, filled = np.empty(math.prod(shape), dtype), 0
+        if not values.size:
+            return values.reshape(shape)
         number = np.promote_types(dtype, np.float32).type  # CNTK rounds both factors to the parameter's type first.
         factor = 1 if self.spread is None else self.spread(*self._fans(shape))
         draws = self.draw(chosen_seed(self.seed), number(factor) * number(self.scale))

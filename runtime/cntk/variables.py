@@ -19,7 +19,7 @@ from cntk2onnx.formats.v2.schema import UNKNOWN_SHAPE
 from cntk2onnx.graph import model
 from cntk2onnx.graph.edit import label, new_leaf
 from cntk2onnx.graph.model import FREE, INFERRED, Kind
-from cntk2onnx.lowering.infer import infer_types, note_edit
+from cntk2onnx.lowering.infer import infer_types, note_edit, shown_shape
 
 if TYPE_CHECKING:
     from cntk._building.function import Function
@@ -43,9 +43,9 @@ def as_ints(values: ShapeLike) -> tuple[int, ...]:
     return tuple(int(n) if isinstance(n, float | np.floating) and n.is_integer() else operator.index(n) for n in items)
 
 
-def as_shape(shape: ShapeLike) -> tuple[int, ...]:
+def as_shape(shape: ShapeLike, smallest: int = 1) -> tuple[int, ...]:
     sizes = as_ints(shape)
-    if any(n < 1 and n not in (INFERRED, FREE) for n in sizes):
+    if any(n < smallest and n not in (INFERRED, FREE) for n in sizes):
         raise GraphError(f"a size is positive, InferredDimension or FreeDimension, but the shape is {sizes}")
     return sizes
 
@@ -124,7 +124,7 @@ class Variable(Operators):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample. It is (-2,) while it is unknown."""
-        shape = self._typed().shape
+        shape = shown_shape(self._typed())
         return UNKNOWN_SHAPE if shape is None else shape
 
     @property
@@ -214,9 +214,9 @@ class Stored(Variable):
     def _store(self, kind: Kind, shape: ShapeLike | None, init: Any, dtype: DTypeLike | None, name: str) -> None:
         node = self.node = new_leaf(kind, name, dtype=as_dtype(dtype), dynamic_axes=())
         node.needs_gradient = kind == Kind.PARAMETER
-        # As in CNTK, an array brings its own shape.
+        # As in CNTK, an array brings its own shape, and a size may be 0.
         array = None if callable(init) else as_array(init, dtype)
-        node.shape = array.shape if array is not None and array.ndim else () if shape is None else as_shape(shape)
+        node.shape = array.shape if array is not None and array.ndim else () if shape is None else as_shape(shape, 0)
         if FREE in node.shape:
             raise GraphError(f"{label(node)} cannot have a free dimension")
         if isinstance(init, RandomInitializer):

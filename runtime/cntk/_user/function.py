@@ -218,7 +218,7 @@ class _Convention:
 
     def _declaration(self, index: int, x: model.GraphVariable) -> Declaration:
         name, axes = x.name or str(index), x.dynamic_axes
-        if x.shape is None or model.INFERRED in x.shape or x.dtype is None or axes is None:
+        if x.shape is None or x.dtype is None or axes is None:
             raise GraphError(f"infer_outputs must give the whole shape, type and dynamic axes of the output {name!r}")
         like = next((i for i, given in enumerate(self._inputs) if axes and given.node.dynamic_axes == axes), None)
         return Declaration(

@@ -16,7 +16,7 @@ from cntk.layers import _windows
 from cntk.layers._options import GLOROT, IDENTITY, NO, YES, ZERO, layer
 from cntk.layers._windows import *
 from cntk.layers.blocks import _INFERRED, _initializer_for
-from cntk.variables import DEFAULT_DTYPE, Constant, Parameter, ShapeLike, Variable, as_dtype, as_shape
+from cntk.variables import DEFAULT_DTYPE, Constant, Parameter, ShapeLike, Variable, as_dtype, as_ints, as_shape
 from cntk2onnx.errors import GraphError
 
 __all__ = ["Activation", "BatchNormalization", "Dense", "Dropout", "Embedding", "Label", "LayerNormalization"]
@@ -61,7 +61,7 @@ def Embedding(shape: ShapeLike | None = None, init: Any = GLOROT, weights: Any =
     if shape is None:
         table: Variable = Constant(np.asarray(weights), name="E")
     else:
-        table = Parameter(_INFERRED + as_shape(shape), overridden(Embedding, "init", init), name="E")
+        table = Parameter(_INFERRED + as_ints(shape), overridden(Embedding, "init", init), name="E")
     return BlockFunction("Embedding", name)(lambda x: ops.times(x, table))
 
 
