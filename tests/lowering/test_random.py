@@ -272,5 +272,5 @@ def test_weights_that_are_fed_are_checked_on_each_run(op):
     for weights, message in [([1, 2, 3, -4], "finite_and_not_negative"), ([1, 2, 0, 0], "too_few_classes")]:
         with pytest.raises(Exception, match=message):
             runner.run({"weights": np.float32(weights)})
-    with pytest.raises(GraphError, match="dynamic axes"):
+    with pytest.raises(UnsupportedError, match="dynamic axes"):
         export(sampler(op, fed("weights", (4,)), 3, False))

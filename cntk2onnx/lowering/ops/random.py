@@ -12,7 +12,7 @@ from cntk2onnx.core import Node
 from cntk2onnx.core.primitives import random
 from cntk2onnx.errors import GraphError, UnsupportedError
 from cntk2onnx.lowering.ops.context import Call
-from cntk2onnx.lowering.ops.operand import Operand
+from cntk2onnx.lowering.ops.operand import Level, Operand
 from cntk2onnx.lowering.ops.registry import cntk_op
 
 _REQUIREMENTS: dict[str, tuple[Callable[..., bool], str]] = {
@@ -75,6 +75,8 @@ def _sampling_weights(call: Call, operand: Operand) -> Node:
     count, distinct = call["numSamples"], not call["allowDuplicates"]
     if count < 1:
         raise GraphError(f"the number of samples must be at least 1, not {count}")
+    if operand.level != Level.STATIC:  # CNTK too builds such a graph, and refuses to run it.
+        raise UnsupportedError("the sampling weights must be the same for all samples, but they have dynamic axes")
     classes = core.size(operand.shape)
     if any(size != 1 for size in operand.shape[:-1]):
         raise GraphError(f"the sampling weights must be one row, but have the shape {core.describe(operand.shape)}")
