@@ -111,3 +111,7 @@ def test_the_private_helpers_of_learners_can_be_imported_but_say_what_to_use():
 
     with pytest.raises(cntk2onnx.UnsupportedError, match="use adam"):
         _verify_momentum_type(0.9)
+
+
+def test_a_cloned_value_gives_its_device_when_called():
+    assert C.Value(np.ones((1, 1), np.float32)).deep_clone().device() == C.cpu()
