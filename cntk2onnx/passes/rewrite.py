@@ -8,7 +8,7 @@ from functools import partial
 
 from cntk2onnx.core.node import Node, rebuild, topological
 from cntk2onnx.core.target import Target
-from cntk2onnx.passes.rules import convolution, linear, selection, sequences, softmax, sparse
+from cntk2onnx.passes.rules import convolution, linear, pooling, selection, sequences, softmax, sparse
 
 Rule = Callable[[Node, Callable[[Node], bool]], Node | None]
 
@@ -39,6 +39,7 @@ def rewrite_after_gradients(roots: Sequence[Node], target: Target) -> list[Node]
         sparse.sparse_sum,
         softmax.log_sum_gradient,
         linear.hoist_factors,
+        pooling.gate_maxima,
     ]
     # These hide the forms that the rules above look for, so they wait until those are done.
     late: list[Rule] = [softmax.log_sum_by_softmax]

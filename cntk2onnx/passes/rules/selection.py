@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cntk2onnx.core.emit import Emitted, Emitter
+from cntk2onnx.core.loop import Recur
 from cntk2onnx.core.node import FLOAT64, Gradients, Node, redirect, topological
 from cntk2onnx.core.primitives.math import (
     Elementwise,
@@ -54,11 +55,16 @@ _STEEP = (guarded_sqrt, guarded_power, asin, acos, atanh)
 
 
 def multiply_gates(roots: Sequence[Node], target: Target) -> list[Node]:
-    """A ReLU must select its gradient only to stop an infinite one, which needs an op with an infinite slope."""
+    """The gradient of a ReLU becomes a product with 0 or 1, which is quicker than selecting.
+
+    A ReLU that feeds an op whose slope can be infinite must go on selecting, because 0 * inf is NaN.
+    """
     order = topological(roots)
-    if any(node.primitive in _STEEP for node in order):
-        return list(roots)
-    gates = [node for node in order if node.primitive is gate]
+    steep = [node for node in order if node.primitive in _STEEP]
+    feeding = set(topological(steep))
+    # A loop hands out its values through other nodes than those of its body, so it is judged as a whole.
+    steep_loop = any(node.in_loop or isinstance(node.primitive, Recur) for node in feeding)
+    gates = [node for node in order if node.primitive is gate and node.inputs[1] not in feeding and not steep_loop]
     return redirect(roots, {x: x.inputs[0] * _is_open(x.inputs[1]) for x in gates})
 
 
