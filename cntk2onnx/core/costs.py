@@ -21,8 +21,6 @@ class Costs:
     """What a step of a Scan takes more than a step of a fused kernel. Time a tiny LSTM both ways."""
     lstm_lead: int = 350
     """What the LSTM kernel saves over a Scan on each hidden unit of each row. Time a wide LSTM both ways."""
-    int8_cell: int = 150_000
-    """Recurrent weights from which a Scan over int8 products beats the float kernel. Time both on growing cells."""
     segment_start: int = 2_000_000
     """Starting one more segment of a ragged batch. Time equal against all-different lengths with as many frames."""
     sorting_segments: int = 32
@@ -51,6 +49,8 @@ class Costs:
 
     wide_product: int = 512
     """Columns from which transposing the left factor once beats a fused transpose. Time both on growing widths."""
+    int8_product: int = 2**18
+    """Weights from which an integer product beats a float one, rounding included. Time both on growing matrices."""
     few_maps: int = 4
     """The most maps for which the Conv kernel, which computes 8 or 16 at a time, is worth filling up otherwise."""
     patch_cell: int = 150

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-import numpy as np
 
 from cntk2onnx import core
 from cntk2onnx.core.target import CUDA
@@ -15,6 +13,7 @@ from cntk2onnx.execution.tables import is_sparse
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.pipeline import Export, export
 from cntk2onnx.formats.v2.schema import RANDOM_OPS
+from cntk2onnx.graph.attributes import hashable
 from cntk2onnx.graph.edit import STORED, combine, label, make_uids_unique
 from cntk2onnx.graph.index import GraphIndex
 from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
@@ -152,7 +151,7 @@ class Parts:
                 step.op,
                 tuple(map(places.__getitem__, step.inputs)),
                 len(function.outputs),
-                _hashable(random.get(function, step.attributes)),
+                hashable(random.get(function, step.attributes)),
                 (outer := self._index.enclosing.get(function)) and outer.block and outer.block.op_name,
             )
             for function, step in self.steps.items()
@@ -160,11 +159,3 @@ class Parts:
         groups = request.outputs, request.wrt, request.fed_sparse
         ends = (tuple(places[self._index.resolve(x)] for x in group) for group in groups)
         return tuple(leaves), tuple(ops), *ends, replace(request, outputs=(), wrt=(), fed_sparse=())
-
-
-def _hashable(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return tuple((key, _hashable(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
-    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value

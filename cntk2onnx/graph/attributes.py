@@ -124,3 +124,12 @@ def check_attributes(op: str, attributes: Mapping[str, Any]) -> None:
             raise GraphError(f"the attributes {', '.join(map(repr, names))} must have the same number of items")
     if op in _PAIRS and len(attributes.get(_PAIRS[op], (0, 0))) != 2:
         raise GraphError(f"the attribute {_PAIRS[op]!r} must have 2 items, not {len(attributes[_PAIRS[op]])}")
+
+
+def hashable(value: Any) -> Any:
+    """Attributes, or one of them, in a form that can be a key."""
+    if isinstance(value, Mapping):
+        return tuple((key, hashable(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(hashable, value))
+    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value

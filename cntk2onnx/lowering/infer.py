@@ -15,8 +15,9 @@ from dataclasses import dataclass
 
 from cntk2onnx import core
 from cntk2onnx.core import DType
-from cntk2onnx.core.node import topological
+from cntk2onnx.core.node import Array, topological
 from cntk2onnx.errors import Error, UnsupportedError
+from cntk2onnx.graph.attributes import hashable
 from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 from cntk2onnx.graph.edit import STORED
 from cntk2onnx.graph.index import GraphIndex
@@ -27,6 +28,7 @@ from cntk2onnx.lowering.ops import sizes
 from cntk2onnx.lowering.ops.context import Context
 from cntk2onnx.lowering.ops.operand import Operand
 from cntk2onnx.lowering.ops.registry import Op
+from cntk2onnx.lowering.ops.user import USER_FUNCTION
 from cntk2onnx.lowering.steps import Step, Steps, components
 from cntk2onnx.lowering.translation import type_of
 from cntk2onnx.lowering.walk import Walk, find_op
@@ -51,6 +53,8 @@ class _Finding:
 
 _findings: weakref.WeakKeyDictionary[GraphVariable, _Finding] = weakref.WeakKeyDictionary()
 _edits = 0
+_recalled: dict[object, list[Type]] = {}
+_MAX_RECALLED = 4096
 
 
 def infer_types(variables: Iterable[GraphVariable]) -> None:
@@ -234,7 +238,7 @@ class _Inference:
             found = None
             if all(map(_has_shape, step.inputs)):
                 with suppress(Error if guessed else UnsupportedError):
-                    found = self._run(step)
+                    found = self._recall_or_run(step)
             guessed |= found is None
             dtype = attributes.get("newDataType") if step.op == "Cast" else _common_dtype(step.inputs)
             types = found or [(self._guess(step, op), dtype, None)] * len(types)
@@ -277,6 +281,20 @@ class _Inference:
                         variable.value = variable.initializer(shape).astype(variable.dtype)
                     variable.shape = shape
 
+    def _recall_or_run(self, step: Step) -> list[Type] | None:
+        """Layers repeat the same few ops on the same types, and a cycle repeats them until its shapes settle."""
+        if step.op == USER_FUNCTION:
+            return self._run(step)
+        inputs = ((step.inputs.index(x), x.kind, _type(x), hashable(_scalar(x))) for x in step.inputs)
+        key = step.op, hashable(step.attributes), len(step.function.outputs), *inputs
+        if (types := _recalled.get(key)) is None and (types := self._run(step)):
+            given = {axis for x in step.inputs for axis in x.dynamic_axes or ()}
+            if all(given.issuperset(axes or ()) for _, _, axes in types):  # A new axis is named after its own op.
+                if len(_recalled) >= _MAX_RECALLED:
+                    _recalled.clear()
+                _recalled[key] = types
+        return types
+
     def _run(self, step: Step) -> list[Type] | None:
         """An operand whose dynamic axes are open is tried with each kind, until the op accepts one."""
         open_count = len({x for x in step.inputs if x.dynamic_axes is None})
@@ -317,14 +335,19 @@ def _common_dtype(variables: Sequence[GraphVariable]) -> DType | None:
     return next((x.dtype for x in deciding if x.dtype is not None), None)
 
 
+def _scalar(x: GraphVariable) -> Array | None:
+    """The value of a constant that is one number. Some ops take a count that way, so it can decide a shape."""
+    return x.value if x.kind == Kind.CONSTANT and x.value is not None and x.value.size == 1 else None
+
+
 def _operands(variables: Sequence[GraphVariable], open_axes: Axes | None) -> dict[GraphVariable, Operand]:
     """Symbolic values of the variables' types. Without `open_axes` they are all static, for their shapes alone."""
     boundary, fallback = Boundary(), _common_dtype(variables)
     fallback = core.FLOAT32 if fallback is None else fallback
     operands = {}
     for x in variables:
-        if x.kind == Kind.CONSTANT and x.value is not None and x.value.size == 1:
-            operands[x] = Operand.static(core.constant(x.value))  # Some ops take a count as an input.
+        if (scalar := _scalar(x)) is not None:
+            operands[x] = Operand.static(core.constant(scalar))
             continue
         axes = open_axes if x.dynamic_axes is None or open_axes is None else x.dynamic_axes
         sequence = next((axis.name for axis in axes or () if axis.kind == AxisKind.SEQUENCE), None)

@@ -39,6 +39,7 @@ def quantize_convolutions(model: onnx.ModelProto, feeds: Iterator[Mapping[str, A
     from onnxruntime.quantization import QuantType, quantize_static
     from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
+    _pad_channels(model)
     source, target = scratch / "folded.onnx", scratch / "calibrated.onnx"
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     add_pre_process_metadata(model)  # Or else it logs advice to do what was just done.
@@ -60,6 +61,24 @@ def quantize_convolutions(model: onnx.ModelProto, feeds: Iterator[Mapping[str, A
     set_nodes(model.graph, _in_order(result))
     del model.graph.initializer[:]
     model.graph.initializer.extend(result.initializer)
+
+
+def _pad_channels(model: onnx.ModelProto) -> None:
+    """Adds a channel of zeros to a colour image, because the fast integer kernel takes channels four at a time."""
+    editor, chosen = Editor(model), {node.name for node in convolutions(model)}
+
+    def visit(node: onnx.NodeProto) -> None:
+        grouped = any(attribute.name == "group" and attribute.i > 1 for attribute in node.attribute)
+        if node.name in chosen and not grouped and editor.weights[node.input[1]].dims[1] == 3:
+            kernels = numpy_helper.to_array(editor.weights[node.input[1]])
+            margins = np.zeros((kernels.ndim, 2), np.int64)
+            margins[1, 1] = 1
+            node.input[0] = editor.add_node("Pad", node.input[0], editor.number(margins.T.ravel(), np.int64))
+            node.input[1] = editor.add(node.input[1], np.pad(kernels, margins))
+        editor.nodes.append(node)
+
+    editor.rewrite(model.graph, visit)
+    editor.drop_unused()
 
 
 def _region(model: onnx.ModelProto) -> list[str]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 from cntk2onnx.core.emit import Shared
@@ -30,6 +32,7 @@ class Editor:
         self.makers = {name: (node.op_type, tuple(node.input)) for node in nodes for name in node.output}
         self.layers: defaultdict[str, set[str]] = defaultdict(set)
         """The weights that were rounded, by the op that reads them. Several branches may hold one layer."""
+        self._added: dict[str, list[str]] = {}
         self.nodes: list[onnx.NodeProto] = []
         """Those of the graph that is being rewritten, so far."""
 
@@ -38,6 +41,16 @@ class Editor:
         name = self.fresh(stem)
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
+
+    def add_once(self, stem: str, make: Callable[[], Mapping[str, Array]]) -> list[str]:
+        """The names of the initializers that `make` gives by suffix. It is called only once for each stem."""
+        if stem not in self._added:
+            self._added[stem] = [self.add(f"{stem}_{suffix}", array) for suffix, array in make().items()]
+        return self._added[stem]
+
+    def number(self, value: ArrayLike, dtype: DTypeLike) -> str:
+        array = np.asarray(value, dtype)
+        return self.add_once("_".join([array.dtype.name, *map(str, array.flat)]), lambda: {"constant": array})[0]
 
     def add_node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         """Returns the name of its result, which starts with that of its first input."""
@@ -55,6 +68,16 @@ class Editor:
         shape = numpy_helper.to_array(self._constants[inputs[1]])
         return (source[0], source[1].reshape(shape)) if shape.all() else None
 
+    def source(self, name: str, op_types: Container[str]) -> str:
+        """The value that a chain of these ops, each reading its first input, starts from."""
+        while (maker := self.makers.get(name)) and maker[0] in op_types:
+            name = maker[1][0]
+        return name
+
+    def finite_weight(self, name: str) -> tuple[str, Array] | None:
+        weight = self.weight(name)
+        return weight if weight and np.isfinite(weight[1]).all() else None
+
     def rewrite(self, graph: onnx.GraphProto, visit: Callable[[onnx.NodeProto], None]) -> None:
         """`visit` may change each node, and adds it to `nodes` together with any new ones."""
         outer, self.nodes = self.nodes, []
@@ -64,7 +87,7 @@ class Editor:
         self.nodes = outer
 
     def drop_unused(self) -> None:
-        """Nodes and initializers. ONNX Runtime would warn of each of those."""
+        """Nodes and initializers that nothing reads, and initializers whose value a node now computes."""
         for graph in reversed(list(graphs_in(self._graph))):  # Innermost first, since `set_nodes` copies subgraphs.
             kept, needed = [], {value.name for value in graph.output}
             for node in reversed(graph.node):
@@ -72,13 +95,21 @@ class Editor:
                     kept.append(node)
                     needed.update(filter(None, reads(node)))
             set_nodes(graph, reversed(kept))
-        used = {*read_counts(self._graph), *(value.name for value in self._graph.input)}
+        computed = {name for node in self._graph.node for name in node.output}
+        used = {*read_counts(self._graph), *(value.name for value in self._graph.input)} - computed
         for index, tensor in reversed(list(enumerate(self._graph.initializer))):
             if tensor.name not in used:
                 del self._graph.initializer[index]
 
     def layer_counts(self) -> dict[str, int]:
         return {op_type: len(weights) for op_type, weights in self.layers.items()}
+
+
+def rounded(weight: Array, kept_axes: tuple[int, ...], limit: int = 127) -> dict[str, Array]:
+    """Whole numbers up to `limit` in size, and the scales, which vary along `kept_axes`, that give back the weight."""
+    peaks = np.abs(weight).max(tuple(set(range(weight.ndim)) - set(kept_axes)), keepdims=True)
+    scales = np.maximum(peaks / np.float32(limit), np.finfo(np.float32).tiny)
+    return {"int8": np.rint(weight / scales).astype(np.int8), "scale": scales}
 
 
 def is_table(node: onnx.NodeProto, weight: Array) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from cntk2onnx.quantize.half import halve_layers
 from cntk2onnx.quantize.products import quantize_products
 from cntk2onnx.quantize.report import Report
 from cntk2onnx.quantize.samples import Samples, TappedBackend, compare
+from cntk2onnx.quantize.storage import store_in_int8
 from cntk2onnx_runtime import Session, Signature
 
 DataFile = str | os.PathLike[str] | None
@@ -50,19 +52,23 @@ def quantize(
         exact = Session.from_backend(backend)
         _refuse_unsuitable(exact.signature)
         data = None if calibrate is None else Samples(Path(calibrate), streams or {}, exact)
-        layers: dict[str, int] = {}
+        layers: Counter[str] = Counter()
         if target.precision == "float16":
             absorb_scales_and_biases(result)
-            layers = halve_layers(result)
+            layers.update(halve_layers(result))
         else:
+            if target.cpu_kernels:
+                layers.update(quantize_products(result, target.costs))
             if target.cpu_kernels and data and (count := len(convolutions(result))):
                 absorb_scales_and_biases(result)
                 quantize_convolutions(result, (backend.tensors for _ in data.results()), Path(folder))
                 layers["Conv"] = count
-            layers |= quantize_products(result, integer_kernels=target.cpu_kernels)
+            layers.update(store_in_int8(result, convolutions=not target.cpu_kernels))
         rounded = Session(write_onnx(result, Path(folder, "rounded.onnx"))[0])
         drifts, samples = compare(exact, rounded, data)
-    report = Report(layers, _left_in_float(model, layers, target), drifts if layers else {}, samples, target.precision)
+    report = Report(
+        dict(layers), _left_in_float(model, layers, target), drifts if layers else {}, samples, target.precision
+    )
     result.doc_string = "\n".join(report.lines())
     return result, report
 

@@ -205,7 +205,7 @@ def test_a_wide_layer_on_the_way_to_a_table_counts_towards_the_limit(monkeypatch
 def test_a_quantized_model_keeps_no_embedding_in_float(name):
     model = C.convert(TABULATED[name](), quantize="int8")
     onnx.checker.check_model(model, full_check=True)
-    assert max(np.prod(x.dims) for x in model.graph.initializer if x.data_type == x.FLOAT) < WORDS * EMBEDDING
+    assert [x.data_type for x in model.graph.initializer if x.dims == [WORDS, EMBEDDING]] == [onnx.TensorProto.INT8]
 
 
 @pytest.mark.parametrize(("size", "kernels"), [(16, 3), (128, 1), (256, 0)])

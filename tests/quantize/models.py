@@ -36,7 +36,9 @@ def residual_network(x):
         )
         y = y + C.parameter(init=noise(16, 1, 1, seed=seed))
         gain, bias, mean = (C.parameter(init=noise(16, seed=seed + k)) for k in range(3))
-        return C.batch_normalization(y, gain, bias, mean, C.constant(1 + noise(16) ** 2), spatial=True)
+        return C.batch_normalization(
+            y, gain, bias, mean, C.constant(1 + noise(16) ** 2), True, running_count=C.constant(1)
+        )
 
     first = C.relu(block(x, 0))
     return block(C.relu(block(first, 3) + first), 6)

@@ -20,7 +20,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "cuda"])
+@pytest.mark.parametrize("target", ["onnxruntime", "cuda", "portable"])
 @pytest.mark.parametrize("name", MODELS)
 def test_weights_take_half_the_bytes_behind_the_same_interface(name, target):
     build, x = MODELS[name]

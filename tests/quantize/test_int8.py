@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -5,10 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cntk2onnx as C
+from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.subgraphs import graphs_in
-from cntk2onnx.quantize import Drift, products, quantize_int8
+from cntk2onnx.core.target import ONNXRUNTIME, TARGETS
+from cntk2onnx.quantize import Drift, quantize_int8, storage
 from cntk2onnx_conformance.selfcheck import check
-from cntk2onnx_runtime import PackedValue, Session
+from cntk2onnx_runtime import PackedValue
 from tests.plain_graphs import fed, node
 from tests.quantize.models import (
     WIDTH,
@@ -23,6 +27,13 @@ from tests.quantize.models import (
 )
 
 KERNEL = "MatMulIntegerToFloat"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_layers_count_as_large():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(TARGETS, ONNXRUNTIME.name, replace(ONNXRUNTIME, costs=Costs(int8_product=WIDTH * WIDTH)))
+        yield
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)
@@ -43,22 +54,22 @@ def test_the_largest_products_do_not_saturate():
     np.testing.assert_allclose(found, WIDTH, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("kind", "kernel"), [("plain", "LSTM"), ("projected", KERNEL)])
-def test_recurrences_shrink_and_ignore_padding_in_each_way_of_batching(kind, kernel):
-    exact = C.convert(recurrence(kind))
-    model, report = quantize_int8(exact)
+@pytest.mark.parametrize("kind", ["plain", "projected"])
+def test_recurrences_ignore_padding_in_each_way_of_batching(kind):
+    y = recurrence(kind)
+    exact, model = C.convert(y), C.convert(y, quantize="int8")
     onnx.checker.check_model(model, full_check=True)
-    assert kernel in op_types(model) and "MatMul" not in op_types(model)
-    assert weight_bytes(model) < weight_bytes(exact) / 3
+    assert {KERNEL, "MatMulNBits"} <= op_types(model)
     assert (model.graph.input, model.graph.output) == (exact.graph.input, exact.graph.output)
-    assert not Session(model).signature.mixes_batch
-    assert "made-up data" in model.doc_string and not report.warnings
+    assert "made-up data" in model.doc_string and "agrees with its samples run alone" in check(model)
     read = {name for graph in graphs_in(model.graph) for each in graph.node for name in each.input}
     assert read >= {tensor.name for tensor in model.graph.initializer}
-    assert "agrees with its samples run alone" in check(model)
     for graph in list(graphs_in(model.graph))[1:]:  # Or else ONNX Runtime packs the weights anew at each step.
         made_here = {each.output[0] for each in graph.node}
-        assert all(each.input[1] in made_here for each in graph.node if each.op_type == kernel)
+        assert all(each.input[1] in made_here for each in graph.node if each.op_type == "MatMulNBits")
+    x = noise(5, WIDTH)
+    x[2, 7] = np.nan
+    assert np.isnan(frames(model, [x, x[:2]])).all(1).tolist() == [False, False, True, True, True, False, False]
     for lengths in map(np.array, ([7], [5, 4, 5], [200, 2, 3, 1])):
         x, results = noise(len(lengths), max(lengths), WIDTH), []
         for padding in (0, 1e9, np.nan):
@@ -66,6 +77,21 @@ def test_recurrences_shrink_and_ignore_padding_in_each_way_of_batching(kind, ker
             results.append(frames(model, PackedValue.from_padded(x, lengths)))
             np.testing.assert_array_equal(results[-1], results[0])
         assert error(results[0], frames(exact, PackedValue.from_padded(x, lengths))) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("cell", "size"), [("LSTM", 24), ("LSTM", 96), ("LSTM", 400), ("GRU", 128), ("GRU", 512), ("RNNStep", 128)]
+)
+def test_a_sequence_gives_the_same_alone_and_in_any_batch(monkeypatch, cell, size):
+    monkeypatch.setitem(TARGETS, ONNXRUNTIME.name, ONNXRUNTIME)
+    x = C.sequence.input_variable(50, is_sparse=True, name="x")
+    y = C.layers.Recurrence(getattr(C.layers, cell)(size))(C.layers.Embedding(400)(x))
+    model, words = C.convert(y, quantize="int8"), np.eye(50, dtype=np.float32)
+    assert weight_bytes(model) < 0.45 * weight_bytes(C.convert(y))
+    alone = frames(model, [words[3:12]])
+    assert 0 < error(alone, y.eval([words[3:12]])[0]) < 0.03
+    for others in ([words[:8]], [words[: 1 + n % 40] for n in range(80)]):
+        np.testing.assert_allclose(frames(model, [words[3:12], *others])[:9], alone, atol=1e-6)
 
 
 @settings(max_examples=10)
@@ -96,7 +122,7 @@ def test_other_targets_get_int8_weights_in_standard_ops(options):
 def test_a_table_too_large_to_restore_gives_the_same_rows(monkeypatch):
     y = C.times(C.input_variable(100, is_sparse=True, name="x"), C.parameter(init=noise(100, WIDTH)))
     restored, x = C.convert(y, quantize="int8"), np.eye(100, dtype=np.float32)
-    monkeypatch.setattr(products, "_MAX_RESTORED_CELLS", 0)
+    monkeypatch.setattr(storage, "_MAX_RESTORED_CELLS", 0)
     model = C.convert(y, quantize="int8")
     assert model != restored
     np.testing.assert_array_equal(frames(model, x), frames(restored, x))

@@ -92,6 +92,9 @@ class CellStepper:
         widths = [width(x) or 0 for x in self._sources]
         self.recurrent_weights = len(gates) * self.size * self.size
         self._input_weights = len(gates) * self.size * sum(widths)
+        self.largest_matrix = max(self._input_weights, self.recurrent_weights)
+        self.shares_matrices = self._input_weights + self.recurrent_weights >= _LARGE
+        """Whether, beside a Scan, it would make its weights from those of the Scan instead of storing them."""
         self.wasted = self._input_weights - sum(weight.size for weight in terms if weight.ndim == 2)
         """The multiply-adds for each frame that the equations do not have."""
         self.frame_cost: int | None = self._input_weights + self.recurrent_weights + costs.cell_activations * self.size
@@ -107,7 +110,7 @@ class CellStepper:
     def weights(self) -> dict[str, Node]:
         """By ONNX's names."""
         equations, dtype, stored = self._equations, self._hidden.dtype, []
-        if self.beside_scan and self._input_weights + self.recurrent_weights >= _LARGE:
+        if self.beside_scan and self.shares_matrices:
             products = (x for x in topological(self.loop.updates, self._sources) if x.primitive == matmul)
             stored = [x.inputs[1] for x in products if x.inputs[1].array is not None and x.inputs[1].rank == 2]
         recurrent_bias = np.zeros((len(equations.gates), self.size))

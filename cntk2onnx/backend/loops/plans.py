@@ -40,8 +40,8 @@ def fuse_cell(loop: Loop, wanted: Sequence[Node], target: Target) -> CellStepper
     cell, costs = CellStepper(loop, equations, wanted, target.costs), target.costs
     if cell.needs_identity and (target.any_runtime or target.precision != "full"):
         return None  # These take only weights that are stored as they are used.
-    if target.precision == "int8" and cell.recurrent_weights >= costs.int8_cell:
-        return None
+    if target.precision == "int8" and cell.recurrent_weights >= 2 * costs.int8_product:
+        return None  # Integer products then gain more than the steps of a Scan cost.
     if target.cpu_kernels:
         return cell if _lead(cell, costs) >= -costs.scan_step else None
     # Other runtimes ignore peepholes or activations, and the CUDA provider leaves such cells to the CPU.
@@ -52,11 +52,21 @@ def fuse_cell(loop: Loop, wanted: Sequence[Node], target: Target) -> CellStepper
 
 def suits_batches(cell: CellStepper, target: Target) -> bool:
     """Whether the kernel also beats a Scan on several sequences at once."""
-    if not target.cpu_kernels or target.precision == "int8":
+    if not target.cpu_kernels:
         return True
     # The RNN kernel's activation is not vectorised, which costs a batch more than the steps of a Scan do.
     costs = target.costs
     return cell.kernel.op_type != "RNN" and _lead(cell, costs) * costs.typical_rows >= -costs.scan_step
+
+
+def _may_run_two_ways(cell: CellStepper, target: Target) -> bool:
+    """A kernel and a Scan must round alike, or results would depend on the batch.
+
+    In int8 they do if they read the same stored weights, and the Scan's products are too small for integer kernels.
+    """
+    if target.precision == "int8":
+        return cell.shares_matrices and cell.largest_matrix < target.costs.int8_product
+    return target.precision == "full"
 
 
 @dataclass(frozen=True)
@@ -74,10 +84,12 @@ class Plan:
     def of(
         loop: Loop, wanted: Sequence[Node], finals: Sequence[int], target: Target, *, fuse: bool, tables: bool
     ) -> Plan:
-        costs, exact = target.costs, target.precision == "full"
+        costs = target.costs
         cell, scan = fuse_cell(loop, wanted, target) if fuse else None, ScanStepper(loop, wanted, costs)
         table = tabulate(scan, costs) if tables else None
-        # With rounded weights, a second way to run the loop would make results depend on the batch.
+        if table and target.precision == "int8" and table.saved >= costs.int8_product:
+            table = None  # Its product would be in integers for frames, but perhaps not for the slices of a table.
+        exact = cell is not None and _may_run_two_ways(cell, target)
         if cell is None or not (exact or suits_batches(cell, target)):
             return Plan(loop, finals, costs, scan, scan, table, 1)
         if not suits_batches(cell, target):
