@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import cntk2onnx as C
 from cntk2onnx.graph.index import GraphIndex
@@ -123,7 +123,7 @@ def test_an_id_out_of_range_fails_the_run_except_in_the_padding(wrong, optimize)
     total = C.sequence.reduce_sum(C.times(words, C.constant(np.float32([[1], [10], [100]]))))
     model, ids = exported(total, ids=["words"], optimize=optimize), np.array([[0, 2], [1, wrong]])
     assert run_plain(model, words=ids, words_lengths=np.array([2, 1]))[0].tolist() == [[101], [10]]
-    with pytest.raises(Fail, match="every index of the input 'words' must be from 0 to 2"):
+    with pytest.raises(InvalidArgument, match="every index of the input 'words' must be from 0 to 2"):
         run_plain(model, words=ids, words_lengths=np.array([2, 2]))
 
 

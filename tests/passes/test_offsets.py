@@ -76,7 +76,9 @@ def test_statistics_of_the_data_itself_keep_their_digits(form):
     y = {
         "layer": centred / C.sqrt(C.reduce_mean(centred * centred) + 1e-12) * C.parameter(4, 1) + C.parameter(4, 0),
         "mean and variance": C.mean_variance_normalization(x, 0),
-        "batch": C.batch_normalization(x, C.parameter(1, 1), C.parameter(1, 0), [0], [0], True, epsilon=1e-12),
+        "batch": C.batch_normalization(
+            x, C.parameter(1, 1), C.parameter(1, 0), [0], [0], True, epsilon=1e-12, running_count=0
+        ),
     }[form]
     (found,) = C.Session(C.convert(y, training=form == "batch")).run({"x": data}).values()
     wide = data.astype("d")

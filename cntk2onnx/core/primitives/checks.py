@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from cntk2onnx.core.emit import Argument, Emitted, Emitter
 
 
-def zero_or_failure(op: Emitter, count: Argument, dtype: DType, message: str) -> str:
+def _zero_or_failure(op: Emitter, count: Argument, dtype: DType, message: str) -> str:
     """A scalar zero if the int64 vector `count` is [1]. For a larger count the run fails with `message`.
 
     ONNX has no assertion. Gather is no substitute, because on CUDA it gives zeros for a bad index. A Reshape that
@@ -52,7 +52,7 @@ class Require(Primitive):
     def emit(self, op: Emitter, y: Node, x: Node, holds: Node) -> Emitted:
         if not op.target.assertions:
             return x
-        zero = zero_or_failure(op, op.Where(holds, op.vector([1]), op.vector([2])), x.dtype, self.message)
+        zero = _zero_or_failure(op, op.Where(holds, op.vector([1]), op.vector([2])), x.dtype, self.message)
         return op.Or(x, zero) if x.dtype == BOOL else op.Sub(x, zero)
 
 

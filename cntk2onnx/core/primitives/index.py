@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from cntk2onnx.core.node import (
+    BOOL,
     FLOAT32,
     INT64,
     Array,
@@ -22,7 +23,7 @@ from cntk2onnx.core.node import (
     known_size,
     size,
 )
-from cntk2onnx.core.primitives.checks import zero_or_failure
+from cntk2onnx.core.primitives.checks import require
 from cntk2onnx.core.primitives.math import cast, equal, greater, less, masked
 from cntk2onnx.core.primitives.move import (
     Reshape,
@@ -265,9 +266,12 @@ class CheckedIndices(Primitive):
     def emit(self, op: Emitter, y: Node, indices: Node, count: Node) -> Emitted:
         if not op.target.assertions:
             return indices
-        outside = op.Not(op.Equal(op.Clip(indices, as_node(0), count - 1), indices))
-        faults = op.ReduceSum(op.cast(outside, INT64), keepdims=0)
-        return op.Sub(indices, zero_or_failure(op, op.Add(faults, op.vector([1])), INT64, self.message))
+        inside = op.Equal(op.Clip(indices, as_node(0), count - 1), indices)
+        if indices.rank == 0:
+            return require(indices, op.wrap(inside, BOOL, ()), self.message)
+        # Every call pays for this, so it has few nodes: Tile fails on a negative number of copies.
+        faults = op.ReduceSum(op.Where(inside, as_node(0), as_node(-2)), keepdims=0)
+        return op.Tile(indices, op.Add(faults, op.vector([1] * indices.rank)), name=self.message)
 
 
 def checked_indices(indices: Node, count: Dim, what: str) -> Node:

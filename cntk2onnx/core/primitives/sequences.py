@@ -12,8 +12,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cntk2onnx.core.node import BOOL, INT64, Array, Dim, Gradients, Node, Primitive, Type, as_dim, as_node, size
-from cntk2onnx.core.primitives.checks import require, zero_or_failure
+from cntk2onnx.core.node import (
+    BOOL,
+    INT64,
+    MAX_ELEMENTS,
+    Array,
+    Dim,
+    Gradients,
+    Node,
+    Primitive,
+    Type,
+    as_dim,
+    as_node,
+    size,
+)
+from cntk2onnx.core.primitives.checks import require
 from cntk2onnx.core.primitives.index import scatter_add, take
 from cntk2onnx.core.primitives.math import equal, less, masked, maximum, where
 from cntk2onnx.core.primitives.move import arange, concat, narrow, pad, reshape, unsqueeze
@@ -75,9 +88,10 @@ class CheckedLengths(Primitive):
         return INT64, lengths.shape
 
     def emit(self, op: Emitter, y: Node, lengths: Node, frames: Node) -> Emitted:
-        total = op.vector([frames])  # The sum and the sum of magnitudes both equal it only if none is negative.
-        excess = op.Max(op.Sub(op.ReduceSum(op.Abs(lengths)), total), op.Sub(total, op.ReduceSum(lengths)))
-        return op.Sub(lengths, zero_or_failure(op, op.Add(excess, op.vector([1])), INT64, LENGTHS_ADD_UP))
+        total = op.ReduceSum(op.Where(op.Less(lengths, as_node(0)), as_node(MAX_ELEMENTS), lengths))
+        # Split fails unless the size of its one part is that of the whole.
+        part = op.Add(op.Sub(total, op.vector([frames])), op.vector(lengths.shape))
+        return op.Split(lengths, part, name=LENGTHS_ADD_UP)
 
 
 @dataclass(frozen=True)
