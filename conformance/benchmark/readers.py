@@ -73,6 +73,11 @@ WORKLOADS = {
 }
 
 
+def checked_part(data):
+    """The first sample. Of sequences, which CNTK cannot read out without a variable, it is which frames are real."""
+    return np.asarray(data.mask > 0 if data.num_samples > data.num_sequences else data.asarray()[0], float).ravel()
+
+
 def main(folder, *names):
     os.makedirs(folder, exist_ok=True)
     for name in names or WORKLOADS:
@@ -84,7 +89,7 @@ def main(folder, *names):
                 samples += batch[source.streams.x].num_samples
             seconds = time.perf_counter() - began
             source = C.io.MinibatchSource(deserializer, randomize=randomize)
-            first = np.asarray(source.next_minibatch(size)[source.streams.x].asarray()[0], np.float64).ravel()
+            first = checked_part(source.next_minibatch(size)[source.streams.x])
             order = "shuffled" if randomize else "in order"
             checksum = first @ np.arange(len(first))
             print(f"{name:13} {order} {seconds:7.3f} s {samples / seconds:10.0f} samples/s, checksum {checksum:.0f}")
