@@ -51,6 +51,10 @@ class Costs:
     """Columns from which transposing the left factor once beats a fused transpose. Time both on growing widths."""
     int8_product: int = 2**18
     """Weights from which an integer product beats a float one, rounding included. Time both on growing matrices."""
+    compared_window: int = 4
+    """The widest pool whose gradient is quicker by comparing than by scattering. Time both on growing windows."""
+    small_image: int = 36
+    """The most places for which one product for the whole batch beats the Conv kernel. Time both on growing images."""
     few_maps: int = 4
     """The most maps for which the Conv kernel, which computes 8 or 16 at a time, is worth filling up otherwise."""
     patch_cell: int = 150

@@ -10,8 +10,9 @@ from cntk2onnx.core.node import Node
 from cntk2onnx.core.target import Target
 from cntk2onnx.passes.offsets import fence_large_offsets
 from cntk2onnx.passes.rewrite import rewrite_after_gradients, rewrite_before_gradients
+from cntk2onnx.passes.rules.convolution import join_small_images
 from cntk2onnx.passes.rules.guards import drop_idle_guards
-from cntk2onnx.passes.rules.pooling import pool_once
+from cntk2onnx.passes.rules.pooling import compare_instead_of_scattering
 from cntk2onnx.passes.rules.selection import multiply_gates
 from cntk2onnx.passes.rules.sparse import embed_tokens
 from cntk2onnx.passes.rules.tiles import tile_gradients
@@ -40,11 +41,13 @@ PASSES = (
     # It works on the lookups that the rules make of sparse products.
     Pass(embed_tokens, follows=(rewrite_before_gradients,)),
     Pass(multiply_gates, training_only=True),
-    # The rules look for the plain pool.
-    Pass(pool_once, follows=(rewrite_after_gradients,), training_only=True, cpu_only=True),
+    # A rule moves the gate of a ReLU across the scatter that this pass replaces.
+    Pass(compare_instead_of_scattering, follows=(rewrite_after_gradients,), training_only=True, cpu_only=True),
     Pass(tile_gradients, training_only=True, cpu_only=True),
-    # `multiply_gates` finds the ops whose slope can be infinite by their guarded form, which this pass removes.
-    Pass(drop_idle_guards, follows=(multiply_gates,)),
+    # Tiles save more, so they choose their convolutions first.
+    Pass(join_small_images, follows=(tile_gradients,), training_only=True, cpu_only=True),
+    # Those two find the ops whose slope can be infinite by their guarded form, which this pass removes.
+    Pass(drop_idle_guards, follows=(multiply_gates, compare_instead_of_scattering)),
     # The rules recognise only the ordinary sigmoid.
     Pass(keep_sigmoid_tails, follows=(rewrite_after_gradients,), optional=False),
     # The rules move factors and biases, and so decide which of them end up side by side.

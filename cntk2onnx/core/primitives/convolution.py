@@ -137,20 +137,22 @@ class KernelGradient(_Windowed):
             first.stride == 1 and isinstance(copies[0], int) and isinstance(copies[1], int) and copies[0] < copies[1]
         )
         on_g, on_x = (first.mirrored(), still) if shifts_g else (still, first)
-        left, right = self._columns(g, (on_g, *[still] * len(others))), self._columns(x, (on_x, *others))
+        left = columns_of(g, (on_g, *[still] * len(others)), self.groups)
+        right = columns_of(x, (on_x, *others), self.groups)
         products = reshape(matmul(left, swap_last(right)), (maps, on_g.size, channels, on_x.size * cells))
         return reshape(transpose(flip(products, 1) if shifts_g else products, (0, 2, 1, 3)), y.shape)
 
-    def _columns(self, x: Node, windows: Windows) -> Node:
-        """[groups, channels of a group * cells of a window, places * rows]. Rows go last, to copy in blocks."""
-        rows, channels, *image = x.shape
-        rows_last = reshape(swap_last(reshape(x, (rows, size(x.shape[1:])))), (1, channels, *image, rows))
-        framed = reframe(rows_last, [*((window.before, window.after) for window in windows), (0, 0)])
-        cells = reshape(framed, (channels, size(framed.shape[2:-1]), rows))
-        if any(window != Window(1) for window in windows):
-            cells = take(cells, patch_indices(windows, x.shape[2:]), 1)
-        places = size(counts(windows, x.shape[2:]))
-        return reshape(cells, (self.groups, channels // self.groups * kernel_size(windows), places * rows))
+
+def columns_of(x: Node, windows: Windows, groups: int = 1) -> Node:
+    """[groups, channels of a group * cells of a window, places * rows]. Rows go last, to copy in blocks."""
+    rows, channels, *image = x.shape
+    rows_last = reshape(swap_last(reshape(x, (rows, size(x.shape[1:])))), (1, channels, *image, rows))
+    framed = reframe(rows_last, [*((window.before, window.after) for window in windows), (0, 0)])
+    cells = reshape(framed, (channels, size(framed.shape[2:-1]), rows))
+    if any(window != Window(1) for window in windows):
+        cells = take(cells, patch_indices(windows, x.shape[2:]), 1)
+    places = size(counts(windows, x.shape[2:]))
+    return reshape(cells, (groups, channels // groups * kernel_size(windows), places * rows))
 
 
 def convolve(x: Node, kernels: Node, windows: Windows, groups: int = 1) -> Node:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from cntk2onnx.core.emit import Emitted, Emitter, Pick
 from cntk2onnx.core.node import (
-    FLOAT32,
     FLOAT64,
     INT64,
     DType,
@@ -43,6 +42,9 @@ from cntk2onnx.core.primitives.windows import (
     without_margins,
 )
 
+if TYPE_CHECKING:
+    from cntk2onnx.core.emit import Emitted, Emitter
+
 
 @dataclass(frozen=True)
 class _Pool(Primitive):
@@ -59,7 +61,7 @@ class _Pool(Primitive):
 @dataclass(frozen=True)
 class MaxPool(_Pool):
     def grad(self, g: Node, y: Node, x: Node) -> Gradients:
-        if self.has_kernel and not x.in_loop and not g.in_loop:  # The kernel counts through the whole tensor.
+        if self.has_kernel and not x.in_loop and not g.in_loop:
             return (ToPeaks(self.windows)(g, x),)
         peaks = flat_image(Peaks(self.windows)(x))
         return (reshape(scatter_along(flat_image(g), peaks, size(x.shape[2:])), x.shape),)
@@ -88,22 +90,20 @@ class Peaks(_Pool):
 
 
 @dataclass(frozen=True)
-class _PoolWithPeaks(_Pool):
-    """One kernel that gives the maxima, and their places in the whole flat tensor."""
-
+class _PeaksOverall(Peaks):
     def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
-        return op.node("MaxPool", [x], outputs=2, **onnx_attributes(self.windows))
-
-
-def maxima_beside_peaks(x: Node, windows: Windows) -> Node:
-    """The result of `MaxPool`, from the kernel that its gradient has to run anyway."""
-    both = _PoolWithPeaks(windows)(x)
-    return Pick(0, x.dtype)(both, *as_nodes(both.shape))
+        if op.target.any_runtime:
+            planes = reshape(arange(size(x.shape[:2])), x.shape[:2] + (1,) * len(self.windows))
+            return Peaks(self.windows)(x) + planes * size(x.shape[2:])
+        return op.node("MaxPool", [x], outputs=2, **onnx_attributes(self.windows))[1]
 
 
 @dataclass(frozen=True)
 class ToPeaks(Primitive):
-    """The gradient of `MaxPool`: each value of `g` is added where its window of `x` has its first maximum."""
+    """The gradient of `MaxPool`: each value of `g` is added where its window of `x` has its first maximum.
+
+    It cannot be part of a loop, because the kernel that finds the maxima counts through all rows.
+    """
 
     windows: Windows
 
@@ -112,23 +112,7 @@ class ToPeaks(Primitive):
 
     def emit(self, op: Emitter, y: Node, g: Node, x: Node) -> Emitted:
         values, peaks = (reshape(each, [size(g.shape)]) for each in (g, _PeaksOverall(self.windows)(x)))
-        apart = all(w.stride >= w.span and w.before == w.after == 0 for w in self.windows)
-        if not (op.target.cpu_kernels and apart and g.dtype == FLOAT32):
-            return reshape(scatter_along(values, peaks, size(x.shape)), x.shape)
-        # No two windows share a cell, so writing does for adding. A window of NaN has a negative peak.
-        lines = (reshape(each, (1, 1, *each.shape)) for each in (values, maximum(peaks, 0)))
-        return op.Reshape(
-            op.MaxUnpool(*lines, op.vector([1, 1, size(x.shape)]), kernel_shape=[1]), op.vector(x.shape), allowzero=1
-        )
-
-
-@dataclass(frozen=True)
-class _PeaksOverall(Peaks):
-    def emit(self, op: Emitter, y: Node, x: Node) -> Emitted:
-        if op.target.any_runtime:
-            planes = reshape(arange(size(x.shape[:2])), x.shape[:2] + (1,) * len(self.windows))
-            return Peaks(self.windows)(x) + planes * size(x.shape[2:])
-        return op.results(_PoolWithPeaks(self.windows)(x))[1]
+        return reshape(scatter_along(values, peaks, size(x.shape)), x.shape)
 
 
 @dataclass(frozen=True)

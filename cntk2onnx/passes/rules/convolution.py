@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cntk2onnx.core.costs import Costs
-from cntk2onnx.core.node import Node, size
-from cntk2onnx.core.primitives.convolution import Convolve, ConvolveTransposed, convolve
+from cntk2onnx.core.node import Leaf, Node, redirect, size, topological
+from cntk2onnx.core.primitives.convolution import Convolve, ConvolveTransposed, columns_of, convolve
 from cntk2onnx.core.primitives.math import total
-from cntk2onnx.core.primitives.move import narrow, reshape, transpose
+from cntk2onnx.core.primitives.move import narrow, reshape, squeeze, transpose
 from cntk2onnx.core.primitives.reduce import matmul, swap_last
+from cntk2onnx.core.target import Target
 
 
 def whole_image_product(node: Node, sole: Callable[[Node], bool]) -> Node | None:
@@ -41,3 +42,22 @@ def convolve_rows_apart(node: Node, sole: Callable[[Node], bool], costs: Costs) 
     return total(
         [narrow(narrow(apart, 1, i * maps, maps), 2, i * down.dilation, node.shape[2]) for i in range(down.size)]
     )
+
+
+def join_small_images(roots: Sequence[Node], target: Target) -> list[Node]:
+    """Where kernels change between calls, ONNX Runtime makes a product for each image. Small ones share one here."""
+    order, fed, replaced = topological(roots), set[Node](), {}
+    for node in order:
+        if isinstance(node.primitive, Leaf) or not fed.isdisjoint(node.inputs):
+            fed.add(node)
+        plain = (
+            node.primitive.as_convolution(*node.inputs[:2]) if isinstance(node.primitive, ConvolveTransposed) else node
+        )
+        if plain is None or not isinstance(plain.primitive, Convolve) or node.in_loop or node.inputs[1] not in fed:
+            continue
+        (x, kernels), places = plain.inputs, size(node.shape[2:])
+        if plain.primitive.groups == 1 and isinstance(places, int) and places <= target.costs.small_image:
+            weights = reshape(kernels, (kernels.shape[0], size(kernels.shape[1:])))
+            rows_last = matmul(weights, squeeze(columns_of(x, plain.primitive.windows), 0))
+            replaced[node] = reshape(swap_last(reshape(rows_last, (size(node.shape[1:]), x.shape[0]))), node.shape)
+    return redirect(roots, replaced)

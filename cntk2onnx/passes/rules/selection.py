@@ -54,17 +54,22 @@ _prelu = Elementwise(_emit_prelu, lambda x, slope: np.where(x < 0, slope * x, x)
 _STEEP = (guarded_sqrt, guarded_power, asin, acos, atanh)
 
 
-def multiply_gates(roots: Sequence[Node], target: Target) -> list[Node]:
-    """The gradient of a ReLU becomes a product with 0 or 1, which is quicker than selecting.
+def has_finite_gradient(order: Sequence[Node]) -> Callable[[Node], bool]:
+    """Tells whether a value feeds no op whose slope can be infinite.
 
-    A ReLU that feeds an op whose slope can be infinite must go on selecting, because 0 * inf is NaN.
+    Only then may its gradient be multiplied by 0 or 1 instead of being selected, because 0 * inf is NaN.
     """
+    feeding = set(topological(node for node in order if node.primitive in _STEEP))
+    # A loop hands out its values through other nodes than those of its body, so they cannot be told apart.
+    through_loop = any(node.in_loop or isinstance(node.primitive, Recur) for node in feeding)
+    return lambda value: not through_loop and value not in feeding
+
+
+def multiply_gates(roots: Sequence[Node], target: Target) -> list[Node]:
+    """The gradient of a ReLU becomes a product with 0 or 1, which is quicker than selecting."""
     order = topological(roots)
-    steep = [node for node in order if node.primitive in _STEEP]
-    feeding = set(topological(steep))
-    # A loop hands out its values through other nodes than those of its body, so it is judged as a whole.
-    steep_loop = any(node.in_loop or isinstance(node.primitive, Recur) for node in feeding)
-    gates = [node for node in order if node.primitive is gate and node.inputs[1] not in feeding and not steep_loop]
+    is_safe = has_finite_gradient(order)
+    gates = [node for node in order if node.primitive is gate and is_safe(node.inputs[1])]
     return redirect(roots, {x: x.inputs[0] * _is_open(x.inputs[1]) for x in gates})
 
 
