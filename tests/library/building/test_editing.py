@@ -103,7 +103,7 @@ def test_convert_and_session_take_graphs_and_their_parts(model, tmp_path):
 
 def test_the_guide_runs_and_its_edits_do_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples("editing.md")
+    run_examples("python.md")
 
     w2, w1, b1 = (p.value for p in C.load_model("digits.model").parameters)
     pixels = np.random.default_rng(0).uniform(0, 255, (3, 64)).astype(np.float32)
