@@ -15,7 +15,7 @@ from cntk2onnx.execution import settings
 from cntk2onnx.execution.buffers import Buffer
 from cntk2onnx.execution.cache import compiled_for
 from cntk2onnx.execution.request import Parts, Request
-from cntk2onnx.execution.runner import Call, Runner, Tensors
+from cntk2onnx.execution.runner import RunInputs, Runner, Tensors
 from cntk2onnx.graph.edit import label
 from cntk2onnx.graph.model import GraphFunction, GraphVariable
 
@@ -38,7 +38,7 @@ class ForwardPass:
 
     program: Program
     runner: Runner
-    call: Call
+    call: RunInputs
     kept: Tensors | None
     """The values inside a split request. Without them, the backward pass repeats the forward one."""
     assignments: dict[GraphVariable, Any]
@@ -114,7 +114,7 @@ class Program:
         draws = dict(zip(before.random, earlier.call.draws, strict=True))
         histories = dict(zip(before.delays, earlier.call.histories, strict=False))
         self._require_inputs(earlier.call.arguments)
-        call = Call(
+        call = RunInputs(
             earlier.call.arguments,
             [contents.get(x, x.content) for x in parts.stored],
             [draws[function] for function in parts.random],
@@ -129,7 +129,7 @@ class Program:
         if missing := [x for x in self.parts.inputs if x not in values]:
             raise GraphError(f"no value was given for {' and '.join(map(label, missing))}")
 
-    def _call(self, minibatch: Minibatch, draws_ahead: int) -> Call:
+    def _call(self, minibatch: Minibatch, draws_ahead: int) -> RunInputs:
         parts = self.parts
         self._require_inputs(minibatch.values)
         draws = [
@@ -137,9 +137,9 @@ class Program:
             for f in parts.random
         ]
         histories = [self._histories.get(function) for function in parts.delays] if self.request.continuing else ()
-        return Call(minibatch.values, [x.content for x in parts.stored], draws, histories, minibatch.origins)
+        return RunInputs(minibatch.values, [x.content for x in parts.stored], draws, histories, minibatch.origins)
 
-    def _runner_for(self, call: Call, device: str) -> Runner:
+    def _runner_for(self, call: RunInputs, device: str) -> Runner:
         runner, parts = self._runner, self.parts
         wanted = settings.current, parts.random_settings()
         differences = runner.differences(call.contents) if runner else set()
@@ -151,7 +151,7 @@ class Program:
             self._settings = wanted
         return runner
 
-    def _checked(self, runner: Runner, call: Call) -> Runner:
+    def _checked(self, runner: Runner, call: RunInputs) -> Runner:
         """Raises unless the sequences that are to go on can do so."""
         wiring = runner.compiled.wiring
         if call.origins is None or (last := call.origins.max(initial=-1)) < 0:

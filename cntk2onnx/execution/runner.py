@@ -24,7 +24,7 @@ Tensors = Mapping[str, Any]
 
 
 @dataclass(slots=True)
-class Call:
+class RunInputs:
     """Everything that one run depends on."""
 
     arguments: Mapping[GraphVariable, Any]
@@ -110,7 +110,7 @@ class Runner:
             self._matching = now
         return differences
 
-    def run(self, call: Call, *, write: bool) -> Outcome:
+    def run(self, call: RunInputs, *, write: bool) -> Outcome:
         """Without `write`, the graph is left as it is."""
         backend = self.compiled.backend
         if isinstance(backend, list):
@@ -130,7 +130,7 @@ class Runner:
             self._write_rows_and_random_state(outcome.tensors, call)
         return outcome
 
-    def forward(self, call: Call) -> Outcome:
+    def forward(self, call: RunInputs) -> Outcome:
         """The first half of a split request. The outcome's tensors are what `backward` needs."""
         backend = self.compiled.backend
         assert isinstance(backend, TwoPasses)
@@ -148,7 +148,7 @@ class Runner:
         self._write_rows_and_random_state(outcome.tensors, call)
         return Outcome(outcome.results, kept)
 
-    def backward(self, call: Call, kept: Tensors, wanted: tuple[int, ...]) -> list[Any]:
+    def backward(self, call: RunInputs, kept: Tensors, wanted: tuple[int, ...]) -> list[Any]:
         """The gradients at these places of the request's `wrt`."""
         backend = self.compiled.backend
         assert isinstance(backend, TwoPasses)
@@ -160,7 +160,7 @@ class Runner:
         values = [*map(call.arguments.__getitem__, self._data), call.root_gradient]
         return self._passes[wanted](values, lambda tensors: backend.backward({**tensors, **kept}, names)).results
 
-    def _with_random_and_recurrent_state(self, tensors: Tensors, call: Call) -> Tensors:
+    def _with_random_and_recurrent_state(self, tensors: Tensors, call: RunInputs) -> Tensors:
         wiring = self.compiled.wiring
         if wiring.rng:
             tensors = {**tensors, wiring.rng[0]: np.array(call.draws[wiring.drawing[0]], np.uint64).view(np.int64)}
@@ -200,7 +200,7 @@ class Runner:
             variable = self._parts.stored[place]
             variable.value = np.array(results[name], variable.dtype)
 
-    def _write_rows_and_random_state(self, results: Tensors, call: Call) -> None:
+    def _write_rows_and_random_state(self, results: Tensors, call: RunInputs) -> None:
         wiring = self.compiled.wiring
         for (numbers, rows), place in wiring.patched.items():
             buffers.write_rows(self._parts.stored[place], results[numbers], results[rows])

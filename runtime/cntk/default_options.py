@@ -17,11 +17,11 @@ __all__ = [
 
 
 @dataclass(eq=False)
-class _Scope:
+class _OptionScope:
     functions: Collection[object] | None
     options: dict[str, Any]
 
-    def __enter__(self) -> _Scope:
+    def __enter__(self) -> _OptionScope:
         _scopes.set((self, *_scopes.get()))
         return self
 
@@ -29,19 +29,19 @@ class _Scope:
         _scopes.set(_scopes.get()[1:])
 
 
-_scopes = contextvars.ContextVar[tuple[_Scope, ...]]("default_options", default=())
+_scopes = contextvars.ContextVar[tuple[_OptionScope, ...]]("default_options", default=())
 """The innermost comes first."""
 _global_options: dict[str, Any] = {}
 
 
-def default_options(**kwargs: Any) -> _Scope:
+def default_options(**kwargs: Any) -> _OptionScope:
     """`with default_options(activation=relu):` changes the default of that argument for every layer made inside."""
-    return _Scope(None, kwargs)
+    return _OptionScope(None, kwargs)
 
 
-def default_options_for(functions: Any, **kwargs: Any) -> _Scope:
+def default_options_for(functions: Any, **kwargs: Any) -> _OptionScope:
     """Like `default_options`, for one kind of layer or a list of them."""
-    return _Scope(functions if isinstance(functions, list) else [functions], kwargs)
+    return _OptionScope(functions if isinstance(functions, list) else [functions], kwargs)
 
 
 @dataclass(frozen=True)

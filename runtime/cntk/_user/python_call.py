@@ -50,7 +50,7 @@ class Code(Protocol):
 
 
 @dataclass(frozen=True)
-class _Value:
+class _Rows:
     rows: Array
     """Without an axis of rows if the value is static."""
     lengths: Array | None
@@ -108,7 +108,7 @@ class _Crossing:
     def _forward(self, *tensors: Array) -> list[Any]:
         lengths = iter(tensors[len(self._inputs) :])
         inputs = [
-            _Value(rows, next(lengths) if level == Level.FRAME else None, dtype)
+            _Rows(rows, next(lengths) if level == Level.FRAME else None, dtype)
             for rows, (level, dtype) in zip(tensors, self._inputs, strict=False)
         ]
         state, returned = self._code.forward([x.for_user() for x in inputs], self._training)
@@ -137,7 +137,7 @@ class _Crossing:
         if not arrived:
             return
 
-        def backward(kept: tuple[Any, list[_Value], list[_Value]], *tensors: Array) -> list[Array]:
+        def backward(kept: tuple[Any, list[_Rows], list[_Rows]], *tensors: Array) -> list[Array]:
             return self._backward(*kept, dict(zip(arrived, tensors, strict=True)), wanted)
 
         kept = result(call, _PARTS * len(code.outputs), core.BOOL, ())
@@ -146,10 +146,10 @@ class _Crossing:
             yield x, result(node, position, x.dtype, x.shape)
 
     def _backward(
-        self, state: Any, inputs: list[_Value], outputs: list[_Value], arrived: Mapping[int, Array], wanted: list[int]
+        self, state: Any, inputs: list[_Rows], outputs: list[_Rows], arrived: Mapping[int, Array], wanted: list[int]
     ) -> list[Array]:
         gradients = [
-            _Value(arrived[i] if i in arrived else np.zeros_like(y.rows), y.lengths, y.dtype).for_user()
+            _Rows(arrived[i] if i in arrived else np.zeros_like(y.rows), y.lengths, y.dtype).for_user()
             for i, y in enumerate(outputs)
         ]
         returned = self._code.backward(state, gradients, wanted)
@@ -167,7 +167,7 @@ class _Crossing:
         return results
 
 
-def _checked(what: str, value: Any, level: Level, shape: tuple[int, ...], dtype: DType, *, convert: bool) -> _Value:
+def _checked(what: str, value: Any, level: Level, shape: tuple[int, ...], dtype: DType, *, convert: bool) -> _Rows:
     """Python numbers have no precision, so they take the declared one. Arrays do only with `convert`."""
     if value is None:
         raise GraphError(f"{what} nothing")
@@ -188,15 +188,15 @@ def _checked(what: str, value: Any, level: Level, shape: tuple[int, ...], dtype:
             raise GraphError(f"{what} {kind} of shape {array.shape}, but the declared shape is ({wanted})")
         parts.append(np.array(array, computed_as(dtype), order="C"))
     if level != Level.FRAME:
-        return _Value(parts[0], None, dtype)
+        return _Rows(parts[0], None, dtype)
     if not all(map(len, parts)):
         raise GraphError(f"{what} an empty sequence")
     if len({part.shape[1:] for part in parts}) > 1:
         raise GraphError(f"{what} sequences whose samples differ in shape")
-    return _Value(np.concatenate(parts), np.array([len(part) for part in parts], np.int64), dtype)
+    return _Rows(np.concatenate(parts), np.array([len(part) for part in parts], np.int64), dtype)
 
 
-def _check_layout(what: str, value: _Value, batch: int, lengths: Array | None) -> None:
+def _check_layout(what: str, value: _Rows, batch: int, lengths: Array | None) -> None:
     if value.batch != batch:
         raise GraphError(f"{what} a batch of {value.batch}, but it was given a batch of {batch}")
     if value.lengths is not None and lengths is not None and not np.array_equal(value.lengths, lengths):

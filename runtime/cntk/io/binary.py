@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from cntk.io.column import Column, runs
-from cntk.io.corpus import DataFile, Deserializer, Index, compact
+from cntk.io.corpus import CorpusFile, Deserializer, Index, compact
 from cntk.io.streams import StreamInformation
 from cntk2onnx_runtime.errors import DataError
 from cntk2onnx_runtime.sparse import Array, SparseRows, offsets
@@ -33,7 +33,7 @@ def CBFDeserializer(filename: str | os.PathLike[str], streams: Mapping[str, Any]
     return Deserializer(_BinaryFile, filename, streams or {})
 
 
-class _BinaryFile(DataFile):
+class _BinaryFile(CorpusFile):
     kind = "CNTKBinaryFormatDeserializer"
 
     def __init__(self, deserializer: Deserializer) -> None:

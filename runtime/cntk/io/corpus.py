@@ -22,7 +22,7 @@ CHUNK_SIZE = 32 << 20
 class Deserializer:
     """Names a file and its streams. Each `MinibatchSource` opens it for itself."""
 
-    def __init__(self, reader: type[DataFile], filename: str | os.PathLike[str], streams: Any) -> None:
+    def __init__(self, reader: type[CorpusFile], filename: str | os.PathLike[str], streams: Any) -> None:
         self.reader, self.path, self.streams = reader, os.fspath(filename), dict(dict.items(streams))
         self.options: dict[str, Any] = {"chunkSizeInBytes": CHUNK_SIZE, "cacheIndex": False, "keepDataInMemory": False}
 
@@ -36,7 +36,7 @@ class Deserializer:
     def kind(self) -> str:
         return self.reader.kind
 
-    def open(self) -> DataFile:
+    def open(self) -> CorpusFile:
         return self.reader(self)
 
 
@@ -56,7 +56,7 @@ class Index:
     """The blocks that are in memory."""
 
 
-class DataFile:
+class CorpusFile:
     """An open file in one of CNTK's formats."""
 
     kind: str
@@ -111,7 +111,7 @@ class ChunkCutter:
 class _Cache:
     """The loaded blocks of a file. Unless all are kept, a block goes once the sweep has passed all its sequences."""
 
-    def __init__(self, file: DataFile, index: Index, numbers: Array | None, keep: bool) -> None:
+    def __init__(self, file: CorpusFile, index: Index, numbers: Array | None, keep: bool) -> None:
         """`numbers` are the file's sequences that a sweep uses, or None for all."""
         self._file, self._bounds, self._loaded, self._numbers = file, index.blocks, index.loaded, numbers
         self._keep = keep or len(index.blocks) == 2
@@ -158,7 +158,7 @@ class _Cache:
 class Corpus:
     """The sequences that all files have, matched by id, in the order and the chunks of the first file."""
 
-    def __init__(self, files: Sequence[DataFile], kept_bytes: int) -> None:
+    def __init__(self, files: Sequence[CorpusFile], kept_bytes: int) -> None:
         """A file of at most `kept_bytes` stays in memory from sweep to sweep."""
         keep = [file.size <= kept_bytes for file in files]
         indexes = [file.index(keep=kept, keys=len(files) > 1) for file, kept in zip(files, keep, strict=True)]
@@ -192,7 +192,7 @@ class Corpus:
             cache.release(numbers)
 
 
-def _matches(files: Sequence[DataFile], indexes: Sequence[Index]) -> list[Array]:
+def _matches(files: Sequence[CorpusFile], indexes: Sequence[Index]) -> list[Array]:
     """For each file, its sequences that go with those of the first. One that any file lacks is left out, as in CNTK."""
     keys = [np.asarray(index.keys, np.uint64) for index in indexes]
     numbers, found = [np.arange(len(keys[0]))], np.ones(len(keys[0]), bool)

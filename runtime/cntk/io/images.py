@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from cntk.io.column import Column
-from cntk.io.corpus import ChunkCutter, DataFile, Deserializer, Index
+from cntk.io.corpus import ChunkCutter, CorpusFile, Deserializer, Index
 from cntk.io.streams import StreamInformation
 from cntk.io.threads import THREADS, parallel_map
 from cntk.io.transforms import Crop, Dice, Scale, opencv
@@ -46,7 +46,9 @@ def Base64ImageDeserializer(filename: str | os.PathLike[str], streams: Mapping[s
     return _deserializer(_Base64File, filename, streams)
 
 
-def _deserializer(reader: type[DataFile], filename: str | os.PathLike[str], streams: Mapping[str, Any]) -> Deserializer:
+def _deserializer(
+    reader: type[CorpusFile], filename: str | os.PathLike[str], streams: Mapping[str, Any]
+) -> Deserializer:
     deserializer = Deserializer(reader, filename, streams)
     deserializer.options["grayscale"] = False
     fields = sorted(str(stream.stream_alias) for stream in deserializer.streams.values())
@@ -55,7 +57,7 @@ def _deserializer(reader: type[DataFile], filename: str | os.PathLike[str], stre
     return deserializer
 
 
-class _ImageFile(DataFile):
+class _ImageFile(CorpusFile):
     """A line for each image. What is loaded of an image is its line number and its column of the line."""
 
     image_column: int

@@ -12,10 +12,10 @@ import numpy as np
 
 from cntk.core import MinibatchData
 from cntk.io.column import Column
-from cntk.io.corpus import DataFile, Deserializer
+from cntk.io.corpus import CorpusFile, Deserializer
 from cntk.io.shuffle import Randomization
-from cntk.io.streams import INFINITELY_REPEAT, Source, StreamData, StreamInformation, sizing_stream
-from cntk.io.timeline import Cursor, FileTimeline, Plan, State
+from cntk.io.streams import INFINITELY_REPEAT, BaseMinibatchSource, StreamData, StreamInformation, sizing_stream
+from cntk.io.timeline import Cursor, FileTimeline, ReadingPlan, State
 from cntk.io.truncation import Slots
 from cntk.io.user_deserializer import UserDeserializer, UserTimeline
 from cntk2onnx.errors import Error
@@ -43,7 +43,7 @@ def check_settings(
         raise Error("with randomization_window_in_samples, also give randomization_window_in_chunks=0")
 
 
-class MinibatchSource(Source):
+class MinibatchSource(BaseMinibatchSource):
     """Reads one deserializer, or several whose sequences are matched by id, sweep after sweep.
 
     It ends after `max_samples` or `max_sweeps`. Unless `randomize` is false, each sweep is shuffled within a window,
@@ -74,11 +74,11 @@ class MinibatchSource(Source):
         if min(max_samples, max_sweeps, window, truncation_length, max_errors) < 0:
             raise Error("a limit, window or length of a MinibatchSource cannot be negative")
         shuffle = Randomization(int(randomization_seed), int(window), bool(randomization_window_in_samples))
-        self._plan = Plan(int(max_samples), int(max_sweeps), shuffle if randomize and window else None)
+        self._plan = ReadingPlan(int(max_samples), int(max_sweeps), shuffle if randomize and window else None)
         self._frame_mode, self._truncation, self._errors_left = frame_mode, truncation_length, max_errors
 
         deserializers = list(deserializers) if isinstance(deserializers, list | tuple) else [deserializers]
-        self._files: list[DataFile] = []
+        self._files: list[CorpusFile] = []
         self._timeline: FileTimeline | UserTimeline
         if len(deserializers) == 1 and isinstance(deserializers[0], UserDeserializer):
             self._timeline = UserTimeline(deserializers[0], self._plan)
@@ -190,7 +190,7 @@ class MinibatchSource(Source):
         self.restore_from_checkpoint(position)
 
 
-def _decoded(files: Sequence[DataFile], cursor: Cursor, samples: int) -> tuple[_Reading, list[str]]:
+def _decoded(files: Sequence[CorpusFile], cursor: Cursor, samples: int) -> tuple[_Reading, list[str]]:
     """The next minibatch without the sequences whose images cannot be decoded, and a message for each of those."""
     columns, sweep_ended, cursor = cursor.read(samples)
     failures: dict[int, str] = {}

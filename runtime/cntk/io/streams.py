@@ -99,7 +99,7 @@ def sizing_stream(streams: Sequence[StreamInformation]) -> int | None:
 StreamData = Mapping[StreamInformation, MinibatchData]
 
 
-class Source:
+class BaseMinibatchSource:
     """What a training session needs of a source of minibatches."""
 
     def stream_infos(self) -> Sequence[StreamInformation]:

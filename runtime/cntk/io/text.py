@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cntk.io.column import Column
-from cntk.io.corpus import ChunkCutter, DataFile, Deserializer, Index, compact
+from cntk.io.corpus import ChunkCutter, CorpusFile, Deserializer, Index, compact
 from cntk.io.streams import StreamInformation, sizing_stream
 from cntk.io.threads import parallel_map
 from cntk2onnx.errors import Error
@@ -46,7 +46,7 @@ class _Place(NamedTuple):
     line: int
 
 
-class _TextFile(DataFile):
+class _TextFile(CorpusFile):
     kind = "CNTKTextFormatDeserializer"
 
     def __init__(self, deserializer: Deserializer) -> None:

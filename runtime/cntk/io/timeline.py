@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cntk.io.column import Column, join_streams
-from cntk.io.corpus import Corpus, DataFile
+from cntk.io.corpus import Corpus, CorpusFile
 from cntk.io.shuffle import Randomization
 from cntk.io.streams import FULL_DATA_SWEEP, INFINITELY_REPEAT
 from cntk.io.threads import one_ahead
@@ -97,7 +97,7 @@ class Cursor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReadingPlan:
     """How much is read, and in what order."""
 
     max_samples: int
@@ -112,7 +112,7 @@ class Plan:
 class FileTimeline:
     """A position is the number of samples before it, over all sweeps and workers."""
 
-    def __init__(self, files: Sequence[DataFile], plan: Plan, thread: Executor) -> None:
+    def __init__(self, files: Sequence[CorpusFile], plan: ReadingPlan, thread: Executor) -> None:
         self._files, self._plan, self._thread = files, plan, thread
         self._corpus: Corpus | None = None
         self.start: State = {POSITION: 0}

@@ -12,7 +12,7 @@ import numpy as np
 from cntk.io.column import Column, join_streams
 from cntk.io.shuffle import permutation
 from cntk.io.streams import StreamInformation, sizing_stream
-from cntk.io.timeline import Page, Plan, State
+from cntk.io.timeline import Page, ReadingPlan, State
 from cntk.variables import Record
 from cntk2onnx.errors import Error
 from cntk2onnx_runtime.sparse import SparseRows, is_sparse, offsets
@@ -74,7 +74,7 @@ class UserTimeline:
     places have been passed, where the end of a sweep takes a place too.
     """
 
-    def __init__(self, deserializer: UserDeserializer, plan: Plan) -> None:
+    def __init__(self, deserializer: UserDeserializer, plan: ReadingPlan) -> None:
         self._deserializer, self._plan = deserializer, plan
         self.streams, self._chunk_count = list(deserializer.stream_infos()), deserializer.num_chunks()
         if not self.streams or self._chunk_count < 1:

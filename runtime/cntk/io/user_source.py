@@ -10,13 +10,13 @@ import numpy as np
 from cntk.core import MinibatchData, Value
 from cntk.device import use_default_device
 from cntk.io.column import Column
-from cntk.io.streams import FULL_DATA_SWEEP, INFINITELY_REPEAT, Source, StreamData, StreamInformation
+from cntk.io.streams import FULL_DATA_SWEEP, INFINITELY_REPEAT, BaseMinibatchSource, StreamData, StreamInformation
 from cntk.io.user_deserializer import column_of
 from cntk2onnx.errors import Error
 from cntk2onnx_runtime.sparse import SparseRows, is_sparse, offsets
 
 
-class UserMinibatchSource(Source):
+class UserMinibatchSource(BaseMinibatchSource):
     """A subclass overrides `stream_infos` and `next_minibatch` and, to be resumable, the two checkpoint methods."""
 
     def next_minibatch(

@@ -13,12 +13,12 @@ from cntk2onnx.errors import Error
 
 
 @dataclass(frozen=True)
-class Feed:
+class MappedSource:
     source: Any
     streams: Mapping[Any, Any]
     """The stream for each input."""
 
-    def like(self, training: Feed) -> Feed:
+    def like(self, training: MappedSource) -> MappedSource:
         """A source of test data that has no mapping of its own uses that of the training data."""
         return self if self.streams else replace(self, streams=training.streams)
 
@@ -64,10 +64,10 @@ def count_of(data: Any, criterion: Any) -> int:
     return int(first.shape[0]) if hasattr(first, "shape") else len(first)
 
 
-def feed_of(given: Any, streams: Mapping[Any, Any] | None, criterion: Any, *, repeat: bool) -> Feed:
+def feed_of(given: Any, streams: Mapping[Any, Any] | None, criterion: Any, *, repeat: bool) -> MappedSource:
     """From a minibatch source, or from the data for each argument of `criterion`."""
     if is_source(given):
-        return Feed(given, streams or {})
+        return MappedSource(given, streams or {})
     if criterion is None or streams is not None:
         raise Error("data in place of a minibatch source needs the criterion, and no model_inputs_to_streams")
     parts, inputs = _parts(given, criterion), criterion.arguments
@@ -77,4 +77,4 @@ def feed_of(given: Any, streams: Mapping[Any, Any] | None, criterion: Any, *, re
         )
     data = {f"stream_{i}": pair for i, pair in enumerate(zip(parts, inputs, strict=True))}
     source = io.MinibatchSourceFromData(data, max_samples=io.INFINITELY_REPEAT if repeat else io.FULL_DATA_SWEEP)
-    return Feed(source, {x: source.streams[name] for name, (_, x) in data.items()})
+    return MappedSource(source, {x: source.streams[name] for name, (_, x) in data.items()})

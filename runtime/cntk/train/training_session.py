@@ -16,7 +16,7 @@ from cntk.eval.evaluator import Evaluator
 from cntk.learners.learner import DataUnit as DataUnit
 from cntk.learners.schedules import Schedule, learning_parameter_schedule, whole_number
 from cntk.train.checkpoint import state_path
-from cntk.train.feed import Feed, feed_of
+from cntk.train.feed import MappedSource, feed_of
 from cntk.train.trainer import Trainer
 from cntk2onnx.errors import Error
 from cntk2onnx.execution import settings
@@ -126,7 +126,7 @@ class TestConfig:
 
 def run_test(
     evaluator: Evaluator,
-    feed: Feed,
+    feed: MappedSource,
     sizes: Schedule,
     device: object = None,
     max_samples: int | None = None,
