@@ -49,10 +49,16 @@ def _meeting_labels(
 
 
 def _before_loss_arithmetic(flow: Dataflow, value: GraphVariable) -> GraphVariable:
-    """Goes back only if that ends at an activation or passes a logarithm. Otherwise the arithmetic is the model's."""
+    """The head behind a value that a loss multiplies by a label.
+
+    Arithmetic on a probability or on its logarithm belongs to the loss, and so does the sign in exp(-z * y).
+    Any other arithmetic is taken to be the model's.
+    """
     chain = [value, *flow.tail(value, _LOSS_ARITHMETIC)]
     is_probability = flow.made_by(chain[-1], *_ACTIVATIONS) or any(flow.made_by(x, "Log", "LogSoftmax") for x in chain)
-    return next((x for x in chain if x.name), chain[-1]) if is_probability else value
+    if not is_probability:
+        chain = [value, *flow.tail(value, ("Negate",))]
+    return next((x for x in chain if x.name), chain[-1])
 
 
 def _without_repeats(flow: Dataflow, heads: list[GraphVariable]) -> list[GraphVariable]:

@@ -75,13 +75,16 @@ class _Evidence:
         self._certain = computed_from(each for each in self._supervised if each.criterion not in ("", "SquaredError"))
 
         # Three signs that a difference or a log likelihood is a loss: it is CNTK's own op, the prediction that it
-        # scores is an output too, and its target is not named like anything but a label.
+        # scores is an output too, and its target is named like a label. A target without a name could as well be a
+        # template to measure a distance from, so that counts only together with the second sign.
         offered = downstream(y for x in outputs.values() for y in (x, *flow.tail(x)))
-        may_be_label = downstream(x for x in flow.inputs if not x.name or is_called_label(x))
-        signs = [
-            bool(each.criterion) + (not offered.isdisjoint(each.predictions)) + may_be_label.issuperset(each.targets)
-            for each in self._supervised
-        ]
+        labels = downstream(filter(is_called_label, flow.inputs))
+        labels_or_unnamed = labels | downstream(x for x in flow.inputs if not x.name)
+        signs = []
+        for each in self._supervised:
+            is_offered = not offered.isdisjoint(each.predictions)
+            has_label = (labels_or_unnamed if is_offered else labels).issuperset(each.targets)
+            signs.append(bool(each.criterion) + is_offered + has_label)
         self._with_signs = {
             needed: computed_from(each for each, count in zip(self._supervised, signs, strict=True) if count >= needed)
             for needed in range(1, _ENOUGH_SIGNS + 1)

@@ -79,6 +79,10 @@ def test_a_checkpoint_whose_loss_sums_the_batch_has_no_totals():
     assert find_roles(combine(z, reduce(hinge, "Mean", AxisKind.ALL), hinge)).predictions == [z]
 
 
+def test_a_loss_beside_the_prediction_needs_no_names():
+    assert find_roles(combine(z, squared_error(z, fed("", (3,))))).predictions == [z]
+
+
 def test_a_loss_alone_is_known_by_its_name():
     assert find_roles(combine(squares(z, y, "training_loss"))).predictions == [z]
 
@@ -112,6 +116,7 @@ miss = node("Minus", amount, mask)
 SECOND_LOSSES = {
     "log cosh": (node("Log", node("Cosh", miss)), amount),
     "hinge": (node("ReLU", node("Minus", one, product(amount, mask))), amount),
+    "exponential": (node("Exp", product(node("Negate", amount), mask)), amount),
     "poisson": (node("Minus", node("Exp", amount), product(mask, amount)), amount),
     "cosine": (node("CosDistance", amount, mask), amount),
     "logarithms": (squares(*(node("Log", node("Plus", one, side)) for side in (amount, mask))), amount),
@@ -177,6 +182,7 @@ PREDICTIONS = {
     "anomaly flag": [node("Greater", squared_error(z, x), one, name="loss_is_high")],
     "match": [node("Less", squared_error(z, y), one)],
     "distance to a template": [squared_error(z, template)],
+    "distance to an input without a name": [squared_error(z, fed("", (3,)))],
     "distance beside the embedding": [z, squares(z, template)],
     "metric in another word": [squares(z, template, "biometric")],
     "cost of a match": [squares(z, template, "matching_cost")],
