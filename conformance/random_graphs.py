@@ -28,7 +28,7 @@ AGREEMENT = 1e-5
 STEP = 1e-6
 
 
-class Graph(Kit):
+class RandomGraph(Kit):
     def __init__(self, seed, dtype):
         super().__init__(f"random {seed}")
         self.dtype = dtype
@@ -83,7 +83,7 @@ class Graph(Kit):
 
 
 def record(seed, dtype, folder):
-    graph = Graph(seed, dtype)
+    graph = RandomGraph(seed, dtype)
     with C.default_options(dtype=dtype):
         outputs = graph.compose()
     ragged = tuple(graph.shuffled([1, graph.between(2, 6), graph.between(2, 6), graph.between(1, 4)]))

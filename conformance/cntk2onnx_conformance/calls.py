@@ -15,7 +15,7 @@ from cntk2onnx_runtime.sparse import Array
 
 
 @dataclass(frozen=True)
-class Call:
+class CaseCall:
     feed: Feed
     signature: Signature
     samples: Array | None = None
@@ -38,13 +38,13 @@ class Call:
         return value.take(self.samples)
 
 
-def calls(case: Case, signature: Signature) -> Iterator[Call]:
+def calls(case: Case, signature: Signature) -> Iterator[CaseCall]:
     """A sequence of another length than the file was fixed to is left out, but some must remain."""
     found = False
     for feed in case.feeds():
         for samples in _selections(feed, signature):
             found = True
-            yield Call(feed, signature, samples)
+            yield CaseCall(feed, signature, samples)
     if not found:
         raise DataError("the case has no batch or sequence of a size that the file takes")
 

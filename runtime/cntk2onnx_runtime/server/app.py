@@ -25,7 +25,7 @@ from cntk2onnx_runtime.server.bodies import Bodies
 from cntk2onnx_runtime.server.connections import WatchedConnection
 from cntk2onnx_runtime.server.limits import Limits, RefusalError
 from cntk2onnx_runtime.server.metrics import Metrics
-from cntk2onnx_runtime.server.model import Job, ServedModel
+from cntk2onnx_runtime.server.model import PreparedRequest, ServedModel
 from cntk2onnx_runtime.server.protocol import JSON_LENGTH_HEADER, InferenceRequest, decode_request, encode_response
 from cntk2onnx_runtime.session import Session
 
@@ -159,7 +159,7 @@ class _Service:
             return Response(content, media_type="application/json")
         return Response(content, media_type="application/octet-stream", headers={JSON_LENGTH_HEADER: str(json_end)})
 
-    def _prepare(self, body: bytearray, json_length: str | None) -> tuple[InferenceRequest, Job]:
+    def _prepare(self, body: bytearray, json_length: str | None) -> tuple[InferenceRequest, PreparedRequest]:
         message = decode_request(body, json_length, self.model.inputs, self.model.outputs)
         return message, self.model.prepare(message.tensors)
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 from cntk2onnx_runtime.errors import InputError, RunError
 from cntk2onnx_runtime.server.limits import RefusalError
 from cntk2onnx_runtime.server.metrics import Metrics
-from cntk2onnx_runtime.server.model import Job, ServedModel, Tensors
+from cntk2onnx_runtime.server.model import PreparedRequest, ServedModel, Tensors
 
 _PATIENCE = 0.25
 """How long to wait for the clients that were just answered, as a share of the time that their call took."""
 _MAX_PATIENCE_SECONDS = 0.025
 
 
-class _Waiting(NamedTuple):
-    job: Job
+class _Queued(NamedTuple):
+    job: PreparedRequest
     result: asyncio.Future[Tensors]
 
 
@@ -30,7 +30,7 @@ class Batcher:
 
     def __init__(self, model: ServedModel, max_queue: int, metrics: Metrics) -> None:
         self._model, self._max_queue, self._metrics = model, max_queue, metrics
-        self._waiting: list[_Waiting] = []
+        self._waiting: list[_Queued] = []
         self._depth = 0
         self._draining: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "model")
@@ -40,9 +40,9 @@ class Batcher:
         if self._depth >= self._max_queue:
             raise RefusalError(f"the queue is at its limit of {self._max_queue} requests; try again later", 429)
 
-    async def submit(self, job: Job) -> Tensors:
+    async def submit(self, job: PreparedRequest) -> Tensors:
         self.check_room()
-        waiting = _Waiting(job, asyncio.get_running_loop().create_future())
+        waiting = _Queued(job, asyncio.get_running_loop().create_future())
         self._waiting.append(waiting)
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
@@ -65,7 +65,7 @@ class Batcher:
         while len(self._waiting) < min(expected, self._model.max_batch_size) and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
 
-    def _take(self) -> list[_Waiting]:
+    def _take(self) -> list[_Queued]:
         """The oldest request, so that none starves, and those that can share its call."""
         first = self._waiting.pop(0)
         batch, extent, position = [first], first.job.extent, 0
@@ -78,7 +78,7 @@ class Batcher:
                 position += 1
         return batch
 
-    async def _run(self, batch: list[_Waiting]) -> None:
+    async def _run(self, batch: list[_Queued]) -> None:
         """A failed call is halved until only the requests that fail alone are left."""
         jobs = [waiting.job for waiting in batch]
         try:
@@ -94,7 +94,7 @@ class Batcher:
             for waiting, answer in zip(batch, answers, strict=True):
                 waiting.result.set_result(answer)
 
-    def _call(self, jobs: list[Job]) -> list[Tensors]:
+    def _call(self, jobs: list[PreparedRequest]) -> list[Tensors]:
         self._metrics.call_requests.observe(len(jobs))
         with self._metrics.call_seconds.time():
             return self._model.run(jobs)

@@ -27,7 +27,7 @@ _MAX_SHARED_FRAMES, _MAX_SHARED_SLOTS = 8192, 2**20
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRequest:
     """The checked inputs of one request, with no padding."""
 
     values: dict[str, Any]
@@ -63,7 +63,7 @@ class ServedModel:
         self.outputs = {spec.name: spec for spec in _specs(self._outputs, signature.batch_size)}
         self.max_batch_size = 1 if obstacle_to_batching(signature) else limits.max_batch_size
 
-    def prepare(self, tensors: Mapping[str, Array]) -> Job:
+    def prepare(self, tensors: Mapping[str, Array]) -> PreparedRequest:
         """Each request is checked alone, because faults of two could cancel out once they are joined."""
         values = {entry.name: self._value(entry, tensors) for entry in self._inputs}
         counts = {_axis(entry): len(values[entry.name]) for entry in self._inputs if entry.layout != "static"}
@@ -86,7 +86,7 @@ class ServedModel:
             if entry.encoding == "dense"
         )
         times = tuple(values[entry.name].shape[1] for entry in self._inputs if entry.layout == "uniform")
-        return Job(values, counts, (kind, times), extent)
+        return PreparedRequest(values, counts, (kind, times), extent)
 
     def fits_one_call(self, extent: Extent) -> bool:
         return (
@@ -95,7 +95,7 @@ class ServedModel:
             and extent.frames * extent.slots <= _MAX_SHARED_SLOTS
         )
 
-    def run(self, jobs: Sequence[Job]) -> list[Tensors]:
+    def run(self, jobs: Sequence[PreparedRequest]) -> list[Tensors]:
         """The output tensors of each job."""
         outputs = self._session.run({name: join([job.values[name] for job in jobs]) for name in jobs[0].values})
         answers: list[Tensors] = [{} for _ in jobs]

@@ -46,7 +46,7 @@ class _Message(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class _Parameters(_Message):
+class _TensorOptions(_Message):
     binary_data_size: NonNegativeInt | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
@@ -56,25 +56,25 @@ class _Parameters(_Message):
     sequence_id: Any = None
 
 
-_NO_PARAMETERS = _Parameters()
+_NO_PARAMETERS = _TensorOptions()
 
 
 class _Input(_Message):
     name: str
     shape: Annotated[list[int], Field(max_length=_MAX_RANK, fail_fast=True)]
     datatype: str
-    parameters: _Parameters | None = None
+    parameters: _TensorOptions | None = None
     data: list[Any] | None = None
 
 
 class _Output(_Message):
     name: str
-    parameters: _Parameters | None = None
+    parameters: _TensorOptions | None = None
 
 
 class _Request(_Message):
     id: str | None = None
-    parameters: _Parameters | None = None
+    parameters: _TensorOptions | None = None
     inputs: Annotated[list[_Input], Field(max_length=_MAX_TENSORS, fail_fast=True)]
     outputs: Annotated[list[_Output], Field(max_length=_MAX_TENSORS, fail_fast=True)] | None = None
 
@@ -135,7 +135,7 @@ def _parse(text: bytearray) -> _Request:
         raise RefusalError(f"the request is not JSON: {error}") from None
 
 
-def _parameters(message: _Request | _Input | _Output) -> _Parameters:
+def _parameters(message: _Request | _Input | _Output) -> _TensorOptions:
     parameters = message.parameters or _NO_PARAMETERS
     for name in ("classification", "shared_memory_region", "sequence_id"):
         if getattr(parameters, name):
