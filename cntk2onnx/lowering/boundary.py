@@ -30,6 +30,8 @@ class Source:
     default: Array | None = None
     recurrent: bool = False
     initial: tuple[int, ...] | None = None
+    whole: bool = False
+    """In a stream, whether it is a sequence that each call gives in full."""
 
     def operand(self) -> Operand:
         rows = {key: x if self.layout else core.unsqueeze(x, 0) for key, x in self.leaves.items()}

@@ -26,6 +26,13 @@ def carrying_steps(walk: Walk) -> set[GraphFunction]:
     return {step.function for step in steps}
 
 
+def whole_axes(walk: Walk) -> set[Layout | None]:
+    """The sequence axes of the inputs that do not come in chunks."""
+    layouts = (walk.values[x].layout for x in walk.steps.leaves)
+    chunked = {walk.values[x].layout for x in _chunked_inputs(walk)}
+    return {layout for layout in layouts if isinstance(layout, SequenceLayout) and layout not in chunked}
+
+
 def _chunked_inputs(walk: Walk) -> list[GraphVariable]:
     """All sequence inputs but the sources. A source is a sequence that the frames of another input are computed from.
 

@@ -24,6 +24,7 @@ from cntk2onnx.lowering.ops.layout import SequenceLayout
 from cntk2onnx.lowering.ops.operand import Operand
 from cntk2onnx.lowering.padding import padding_shows
 from cntk2onnx.lowering.selection import Selection
+from cntk2onnx.lowering.streaming import whole_axes
 from cntk2onnx.lowering.walk import Walk
 
 
@@ -51,6 +52,9 @@ class Translation:
         self._leaves: dict[GraphVariable, tuple[Node, Operand]] = {}
         self._check_selections()
         self.values = walk.run(self.leaf)
+        whole = whole_axes(walk) if selection.streaming else set()
+        for source in self.boundary.sources:
+            source.whole = source.layout in whole
         for variable in self.differentiated:
             if variable in self._carried:
                 self.leaf(variable)  # It is state even if the outputs do not use it.

@@ -16,6 +16,10 @@ from cntk2onnx_runtime.values import BATCH_AXIS, PackedValue, as_lengths, is_res
 _HOST_ROWS, _LISTS = (np.ndarray, SparseRows), (list, tuple, np.ndarray)
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _ORT_TYPES = {"float32": "tensor(float)", "float64": "tensor(double)"}
+_PAIR_IN_DOUBT = (
+    "the pair could be frames with their lengths, or a batch of two; "
+    "give the first as PackedValue(frames, lengths), and the second as a list of two sequences"
+)
 
 
 class Input:
@@ -157,7 +161,12 @@ class Input:
         if extra.dtype.kind == "b":
             return self._split_flagged(data, extra)
         if extra.ndim != 1 or extra.dtype.kind not in "iu":
+            if self._takes_sequences and _could_be_lengths(data, extra):
+                raise ValueError(_PAIR_IN_DOUBT)
             return self._split_list([data, second])
+        is_one_each = type(data) is list and len(data) == len(extra) and extra.max(initial=0) == 1
+        if is_one_each and np.ndim(data[0]) > self._rank and len(data[0]) > 1:
+            raise ValueError("ones could be start flags or lengths; give flags as bools, and padded data as an array")
         if is_sparse(data):
             return self._split_packed(PackedValue(data, extra))
         resident = is_resident(data)
@@ -166,10 +175,7 @@ class Input:
         if len(shape) < 2:
             if not self._takes_sequences:
                 return self._split_list([data, second])
-            raise ValueError(
-                "the pair could be frames with their lengths, or a batch of two; "
-                "give the first as PackedValue(frames, lengths), and the second as a list"
-            )
+            raise ValueError(_PAIR_IN_DOUBT)
         padded = resident or is_padded(self.entry, shape, data.dtype, lambda: [data], lengths)
         return self._split_packed((PackedValue.from_padded if padded else PackedValue)(data, lengths))
 
@@ -229,6 +235,8 @@ class Input:
             if {array.ndim for array in arrays} != {self._rank, self._rank + 1}:
                 raise
         refuse_masked(items)
+        if len(arrays) == 2 and arrays[0].dtype.kind == "f" != arrays[1].dtype.kind and _could_be_lengths(*arrays):
+            raise ValueError(_PAIR_IN_DOUBT)
         return self._split_similar_items([array if array.ndim > self._rank else array[None] for array in arrays])
 
     def _split_similar_items(self, items: Any) -> tuple[Any, Any, Array | None]:
@@ -347,6 +355,13 @@ def describe(value: Any) -> str:
         detail = f", the first {describe(first)}" if hasattr(first, "shape") else ""
         return f"a {type(value).__name__} of {len(value)}{detail}"
     return repr(value) if isinstance(value, PackedValue) else f"a value of type {type(value).__name__}"
+
+
+def _could_be_lengths(frames: Any, numbers: Array) -> bool:
+    """Whether `numbers` are whole, and would cut the array `frames` into several sequences."""
+    if not isinstance(frames, np.ndarray) or numbers.ndim != 1 or numbers.dtype.kind not in "iuf" or len(numbers) < 2:
+        return False
+    return bool((numbers >= 1).all() and (numbers == np.floor(numbers)).all() and frames.shape[:1] == (numbers.sum(),))
 
 
 def _padded(frames: Any, lengths: Array, time: int) -> Array:

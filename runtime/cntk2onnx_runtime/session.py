@@ -150,7 +150,7 @@ class Session:
                 continue
             named[entry.name] = inputs[key]
             unused.pop(key, None)
-            if (lengths := entry.tensors.get("lengths", "")) in inputs and isinstance(inputs[key], np.ndarray):
+            if (lengths := self._lengths_key(entry)) in inputs and isinstance(inputs[key], np.ndarray):
                 pair = inputs[key], inputs[lengths]
                 named[entry.name] = PackedValue(*pair) if inputs[key].ndim == 1 else pair
                 unused.pop(lengths, None)
@@ -162,6 +162,13 @@ class Session:
         if faults:
             raise InputError(f"{' and '.join(faults)}; the model takes {quoted(self._inputs)}")
         return named
+
+    def _lengths_key(self, entry: Entry) -> str:
+        """The name of the input's lengths tensor. A portable file has none, but takes the name that others would."""
+        if not (self._grouping and entry.keeps_sequences):
+            return entry.tensors.get("lengths", "")
+        key = next(f"{name}_lengths" for name, each in self._inputs.items() if each.entry.axis == entry.axis)
+        return "" if key in self._inputs else key
 
     def _execute(self, tensors: dict[str, Any], resident: tuple[str, ...]) -> Mapping[str, Any]:
         if not self._state_inputs:
@@ -196,8 +203,10 @@ class Stream:
         self._session = session
         self._inputs = [Input(each.entry, chunks=True) for each in session._inputs.values()]
         self._carried = session._recurrent
+        self._whole = [each.entry for each in self._inputs if each.entry.whole]
         self._lock = threading.Lock()
         self._state: dict[str, Any] = {}
+        self._first_given: dict[str, Array] = {}
 
     def feed(self, chunks: Mapping[str, Any], *, keep_on_device: bool = False) -> dict[str, Any]:
         """Takes the next frames of every sequence, as `Session.run` takes whole ones. There may be none."""
@@ -211,14 +220,32 @@ class Stream:
                 before, now = shape_of(next(iter(self._state.values())))[0], len(next(iter(lengths.values())))
                 if before != now:
                     raise InputError(f"the stream holds {before} sequences and got {now}; reset it to start others")
+            given = self._unchanged_whole_inputs(tensors) if self._whole else {}
             results = session._execute(self._state | tensors, resident)
+            self._first_given = given
             self._state = {name: results[output] for name, output in self._carried.items()}
         return session._decode(results, lengths)
+
+    def _unchanged_whole_inputs(self, tensors: dict[str, Any]) -> dict[str, Array]:
+        """The tensors of the inputs that cannot come in chunks. Those on a device are not fetched to be compared."""
+        given = dict(self._first_given)
+        for entry in self._whole:
+            for name in entry.tensors.values():
+                if not isinstance(tensor := tensors[name], np.ndarray):
+                    continue
+                if name not in given:
+                    given[name] = tensor.copy()
+                elif self._state and not np.array_equal(given[name], tensor, equal_nan=True):
+                    raise InputError(
+                        f"input {entry.name!r} cannot come in chunks: give all of it on each call, "
+                        "or reset the stream to start other sequences"
+                    )
+        return given
 
     def reset(self) -> None:
         """The next chunk starts new sequences."""
         with self._lock:
-            self._state = {}
+            self._state, self._first_given = {}, {}
 
 
 def _array(tensor: Any, copy: bool) -> Array:

@@ -41,6 +41,8 @@ class Entry:
     """The only length that its sequences can have, if the time axis was fixed."""
     reconciled_axes: tuple[str, ...] | None = None
     """Other input axes whose lengths this input's must equal, unless all of its own are 1."""
+    whole: bool | None = None
+    """True for an input of a streaming file that each call must give in full, such as the source of a decoder."""
 
     def __post_init__(self) -> None:
         if self.layout not in get_args(Layout) or self.encoding not in get_args(Encoding):

@@ -160,3 +160,9 @@ def test_a_real_export_gives_what_cntk_recorded(pytestconfig, options):
     assert len(set(words.lengths)) > 1
     for found, wanted in zip(model.run({"words": words})["tags"], tags, strict=True):
         assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+
+
+def test_lengths_can_be_given_beside_a_padded_array():
+    model = cntk2onnx.sequence.reduce_sum(cntk2onnx.sequence.input_variable(2, name="x"), name="y")
+    portable = Session(cntk2onnx.convert(model, target="portable"))
+    assert portable.run({"x": np.ones((2, 3, 2)), "x_lengths": [1, 2]})["y"].tolist() == [[1, 1], [2, 2]]

@@ -156,6 +156,12 @@ PADDED = np.arange(12.0).reshape(2, 3, 2)
         (PADDED, {"y": [0, 1], "y_lengths": [1, 3]}),
         (PADDED, {"mask": [[True, True, False], [True, True, True]]}),
         (PADDED, {"pad": [[[1.0], [0.0], [0.0]], [[0.0], [0.0], [0.0]]]}),
+        (PADDED, {"m": [[2, 0, 0], [2, 1, 0]]}),
+        (PADDED, {"attentionMask": [[1, 0, 1], [1, 1, 0]]}),
+        (PADDED, {"mask": np.repeat([[[1], [0], [0]], [[1], [1], [0]]], 2, axis=2)}),
+        (PADDED, {"seqlen": [0, 2]}),
+        (FRAMES, {"seq_id": [4, 4, 4, 1, 1, 1, 1]}),
+        (FRAMES, {"starts": [True, False, False, True, False, False, False]}),
         (FRAMES, {"sizes": [3, 4]}),
         (FRAMES, {"offsets": [0, 3, 7]}),
         (FRAMES, {"starts": [0, 3]}),
@@ -173,6 +179,8 @@ def test_lengths_under_another_name_are_not_passed_over(tmp_path, x, others):
     [
         (PADDED, {"labels": [1, 2], "y_test": [2, 1], "names": ["a", "b"], "weights": [0.5, 2], "ids": [0, 1]}),
         (PADDED, {"seq_lengths": [3, 3], "mask": np.ones((2, 3), bool), "tags": [[0, 1, 0], [1, 1, 1]]}),
+        (PADDED, {"trainY": [1, 2], "sample_weight": [1.0, 1.0], "ids": [1, 2], "tags": [[0, 0, 1], [0, 1, 1]]}),
+        (FRAMES, {"mean": [0.0, 1.0], "seq_id": [3] * 7, "starts": [1, 0, 0, 0, 0, 0, 0]}),
         (FRAMES, {"time": np.arange(7), "count": 7, "nothing": []}),
     ],
 )
@@ -185,3 +193,11 @@ def test_lengths_can_be_named(tmp_path):
     np.savez(tmp_path / "data.npz", features=PADDED, n=[1, 2])
     found = run_file(doubler("uniform", "dense", (2,)), tmp_path / "data.npz", {"x.lengths": "n"})
     assert found == [PADDED[0, :1].tolist(), PADDED[1, :2].tolist()]
+
+
+@pytest.mark.parametrize(
+    "value", [(FRAMES, np.float32([3, 4])), [FRAMES.astype(np.float32), np.array([3, 4])], ([FRAMES, FRAMES], [1, 1])]
+)
+def test_lengths_or_flags_of_an_unusual_type_are_not_taken_for_something_else(value):
+    with pytest.raises(InputError, match="could be"):
+        doubler("packed", "dense", (2,)).run({"x": value})

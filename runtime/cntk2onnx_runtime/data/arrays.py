@@ -218,5 +218,5 @@ class ArrayFile:
                     raise DataError(
                         f"{self.path}: {stream!r} has no lengths, but the array {name!r} looks as if it says where "
                         f"its sequences end. If it holds their lengths, add --stream {name}={entry.name}.lengths; "
-                        f"otherwise save the lengths as '{stream}.lengths'"
+                        f"otherwise save the lengths as '{stream}.lengths', even if they are all equal"
                     )
