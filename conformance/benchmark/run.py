@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from chart import chart
-from rows import HERE, Row
+from measurement import HERE, Measurement
 
 
 def parse() -> argparse.Namespace:
@@ -43,7 +43,7 @@ def main() -> None:
         print(f"| model | batch | {peer} ms | ours ms | times {peer} |\n|---|--:|--:|--:|--:|")
         for model in arguments.models or sorted(Path(folder).glob("*.model")):
             for size in arguments.sizes:
-                row = Row(model, size, arguments.mode, Path(folder))
+                row = Measurement(model, size, arguments.mode, Path(folder))
                 theirs, ours = (
                     row.beside_cntk(arguments.cntk) if arguments.cntk else row.beside_pytorch(arguments.device)
                 )

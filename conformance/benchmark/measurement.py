@@ -57,7 +57,7 @@ def flat(arrays: Iterable[np.ndarray]) -> np.ndarray:
 
 
 @dataclass
-class Row:
+class Measurement:
     model: Path
     size: int
     mode: Mode
