@@ -86,7 +86,10 @@ def _fields(stream: ByteReader, **codes: str) -> Settings:
 
 
 def _ends(stream: ByteReader, after: int = 0) -> bool:
-    """Whether the payload is over in `after` bytes. Some payloads changed without a new model version."""
+    """Whether the next node, or the end of the node list, comes `after` bytes from here.
+
+    CNTK added fields to some nodes without raising the model version, so only this shows whether they are there.
+    """
     word = stream.peek_text(after)
     return word == "ENodeList" or word in PRECISIONS or ALIASES.get(word, word) in READERS
 
@@ -381,7 +384,7 @@ def _lattice(stream: ByteReader, node: NodeRecord) -> Settings:
 
 @_reads("Trace")
 def _trace(stream: ByteReader, node: NodeRecord) -> Settings:
-    """What to print, and how."""
+    """Skips the node's message and print format, which do not affect its value."""
     stream.text()
     stream.unpack("QQ??")
     stream.text()

@@ -114,6 +114,7 @@ def _restore_variances(nodes: dict[str, NodeRecord]) -> None:
     }
     for name, epsilon in epsilons.items():
         stored = nodes[name]
-        with np.errstate(all="ignore"):  # CNTK adds the epsilon that it ought to subtract, and we keep its numbers.
+        # To undo 1 / sqrt(variance + epsilon), epsilon should be subtracted. CNTK adds it, so we do too.
+        with np.errstate(all="ignore"):
             variance = 1 / np.maximum(np.square(stored.settings["value"]), 1e-30) + epsilon
         stored.settings["value"] = np.asarray(variance, stored.dtype)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cntk2onnx.errors import FormatError
 
 MAX_RANK = 12
-"""CNTK's own limit."""
+"""The most axes that CNTK allows a shape."""
 MAX_TEXT = 65_535
 
 _WIDE_TEXT = re.compile(rb"((?:[^\0].|\0[^\0]){0,%d}+)\0\0" % MAX_TEXT, re.DOTALL)
@@ -98,7 +98,8 @@ class ByteReader:
         if maybe_image:
             start = self.position
             width, high_half = self.unpack("II")
-            if not high_half:  # No real shape has a first dimension of zero.
+            # In the newer form this word is the first dimension, which is never zero. In the old form it always is.
+            if not high_half:
                 height, channels = self.unpack("QQ")
                 return height, width, channels
             self.position = start

@@ -190,7 +190,8 @@ def _reduce(call: Call, step: Step) -> bytes:
 
 
 def _window(call: Call, step: Step, axes: Sequence[Sliding], maps: int, pooling: int) -> bytes:
-    length = (1, *(step.inputs[-1].shape or ()))[-len(axes)]  # A stride that is left to infer steps over the channels.
+    # A legacy file cannot leave the first stride to be inferred, so it is capped at the length of that axis.
+    length = (1, *(step.inputs[-1].shape or ()))[-len(axes)]
     strides = [min(axes[0].stride, length), *(axis.stride for axis in axes[1:])]
     transposed = call.get("transpose", False)
     return b"".join(

@@ -82,7 +82,7 @@ class _Decoder:
     def __init__(self, file: BinaryIO, bytes_left: int) -> None:
         self._file = file
         self.bytes_left = bytes_left
-        """How much lies behind the message and is still unread."""
+        """How many bytes of tensor data follow the protobuf message in a large file, and are still unread."""
         decoders: dict[int, Callable[[Any], Any]] = {
             ValueType.NONE: lambda value: None,
             ValueType.BOOL: attrgetter("bool"),
@@ -147,7 +147,7 @@ class _Decoder:
             return numbers.astype(schema.DTYPES[data_type], copy=False).reshape(shape)
 
     def _take(self, size: int) -> bytes:
-        """The next bytes behind the message, or as many as there are."""
+        """The next bytes of the tensor data that follows the message. At the end of the file there may be fewer."""
         taken = self._file.read(min(size, self.bytes_left))
         self.bytes_left -= len(taken)
         return taken

@@ -14,7 +14,8 @@ from cntk2onnx.formats.v2.dictionary_schema import Single, Size, ValueType
 from cntk2onnx.graph.axis import BATCH_AXIS, AxisKind, GraphAxis
 
 _VERSION = 2
-_MAX_DEPTH = 30  # Each level is up to three messages, and protobuf readers stop at 100.
+# Each nested dictionary or list takes up to three nested messages, and protobuf readers refuse more than 100.
+_MAX_DEPTH = 30
 _FRAMING_BYTES = 4096  # Far more than the tags and lengths that one tensor's numbers add to the messages around them.
 _SPECIAL_AXIS_INDICES = {kind: index for index, kind in schema.SPECIAL_AXES.items()}
 

@@ -25,7 +25,7 @@ from cntk2onnx.graph.model import GraphFunction, GraphVariable, Kind
 Shape = tuple[int, ...]
 
 MAX_ELEMENTS = 2**36
-"""In one sample."""
+"""The most numbers that one sample of any node may hold."""
 
 _PACKED_NAME = re.compile(r"__v2libuid__.+?__v2libname__(.*)", re.DOTALL)
 
@@ -37,7 +37,7 @@ class Tensor:
     dynamic: bool
     """Whether it has a batch axis."""
     known: bool = True
-    """False from an untranslated node onwards, where the fields above mean nothing."""
+    """False for a node that has no translation and for all that follow it. Their `shape` and `dynamic` are made up."""
 
     @property
     def size(self) -> int:
@@ -81,7 +81,7 @@ class Builder:
         self.settings = node.settings
         self.functions: list[GraphFunction] = []
         self.views: list[GraphFunction] = []
-        """The reshapes that only tell the real shape of a stored matrix."""
+        """The reshapes that `view` made of stored matrices, which are later folded into those matrices."""
         uids = (f"{node.name}/{number}" for number in itertools.count(1))
         self._uids = (uid for uid in uids if uid not in taken_uids)
         self._own: set[GraphVariable] = set()
@@ -91,7 +91,7 @@ class Builder:
             raise FormatError(f"damaged legacy model: {self.node.type} node {self.node.name!r} {problem}")
 
     def finish(self, result: Tensor) -> Tensor:
-        """Gives `result` the node's identity."""
+        """Gives `result` the node's name, uid and tags, so that users can select it as they did the node."""
         if result.variable not in self._own:
             result = self.elementwise("Pass", result)
         variable, packed = result.variable, _PACKED_NAME.match(self.node.name)
@@ -167,7 +167,10 @@ class Builder:
         return self.apply("Slice", [x], tuple(shape), **attributes)
 
     def view(self, x: Tensor, shape: Shape) -> Tensor:
-        """Like `reshape`, but a parameter that is only ever viewed this way takes the shape itself, as in CNTK."""
+        """Reshapes `x`, which may be a weight that the file stores as a plain matrix.
+
+        If all users of a weight ask for the same shape, the weight itself gets that shape, as it does in CNTK.
+        """
         self.require(x.size == math.prod(shape), f"needs {x.variable.uid!r} of shape {x.shape} to hold {shape}")
         result = self.reshape(x, shape)
         if result is not x and x.variable.value is not None:

@@ -17,7 +17,8 @@ def _unary(b: Builder, x: Tensor) -> Tensor:
 @rule("Plus", "Minus", "ElementTimes", "LogPlus", "Pow", "Assign")
 @rule("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
 def _binary(b: Builder, left: Tensor, right: Tensor) -> Tensor:
-    if b.node.version < 3:  # These were still matrix operations, and an input's shape was a mere label.
+    # Before version 3, these nodes paired the elements of two samples in order, whatever their declared shapes.
+    if b.node.version < 3:
         if left.dynamic:
             right = b.column_like(right, left)
         else:
@@ -61,7 +62,8 @@ def _denormalize(b: Builder, x: Tensor, mean: Tensor, inverse_deviation: Tensor)
 
 @rule("Dropout")
 def _dropout(b: Builder, x: Tensor) -> Tensor:
-    return b.apply("Dropout", [x], x.shape, dropoutRate=0.0, **b.settings)  # The rate belonged to the trainer.
+    # A legacy file holds no dropout rate: the training configuration set it.
+    return b.apply("Dropout", [x], x.shape, dropoutRate=0.0, **b.settings)
 
 
 @rule("Cast")

@@ -29,7 +29,7 @@ def build_graph(nodes: dict[str, NodeRecord]) -> GraphFunction:
         tensors, builders = _build_nodes(order, delay_shapes)
         return {node.name: _delay_shape(node, tensors) for node in delays}
 
-    # Old files store only the size of a delay, so that is no more than a start.
+    # Old files store only how many numbers a delay holds, so its real shape has to be worked out from the loop.
     stored = {node.name: node.settings["shape"] for node in delays}
     if changing := solve_shapes(stored, stored, try_body)[1]:
         raise FormatError(f"damaged legacy model: the shape of node {changing[0]!r} changes with every step")

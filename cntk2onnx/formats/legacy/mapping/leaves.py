@@ -22,7 +22,7 @@ def _input(b: Builder) -> Tensor:
 
 @rule("DynamicAxis")
 def _dynamic_axis(b: Builder) -> Tensor:
-    """Inputs refer to it by name, so it has users only in the rare model that takes its layout."""
+    """A node that declares a sequence axis. Inputs refer to it by name, so other nodes rarely have it as an operand."""
     return b.leaf(Kind.INPUT, (1,), dynamic_axes(b.node.name))
 
 

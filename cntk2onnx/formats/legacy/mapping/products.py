@@ -21,10 +21,12 @@ def _matrix_product(b: Builder, left: Tensor, right: Tensor) -> Tensor:
         return b.elementwise("ElementTimes", left, right)
     output_rank = b.settings["outputRank"]
     b.require(output_rank <= left.rank, f"keeps {output_rank} axes of the shape {left.shape}")
-    if output_rank == 0:  # v2 has no inner product.
+    # The v2 Times keeps at least one axis, so an inner product gets one of length 1 and then loses it.
+    if output_rank == 0:
         product = _times(b, b.reshape(left, (*left.shape, 1)), right)
         return b.reshape(product, product.shape[:-1])
-    if left.rank == 2 and output_rank == 1:  # A plain matrix takes as many axes as fill its columns.
+    # A plain matrix contracts as many inner axes of the right operand as multiply to its own input size.
+    if left.rank == 2 and output_rank == 1:
         sizes = list(itertools.accumulate(reversed(right.shape), operator.mul))
         if left.shape[0] in sizes:
             left = b.view(left, right.shape[-1 - sizes.index(left.shape[0]) :] + left.shape[1:])
@@ -47,7 +49,8 @@ def _lookup_table(b: Builder, table: Tensor, words: Tensor) -> Tensor:
     vocabulary = table.size // width
     count, rest = divmod(words.size, vocabulary)
     b.require(not rest, f"has a table of {vocabulary} words for an input of shape {words.shape}")
-    if count == 1:  # No reshape comes between a sparse input and its product.
+    # The table is reshaped to fit the words, so that a sparse input goes straight into the product.
+    if count == 1:
         return _times(b, b.view(table, (*words.shape, width)), words)
     return b.flatten(_times(b, b.view(table, (vocabulary, width)), b.reshape(words, (count, vocabulary))))
 

@@ -17,7 +17,8 @@ def _rnn_stack(b: Builder, weights: Tensor, x: Tensor) -> Tensor:
     if b.node.version < 14:
         weights, x = x, weights
     attributes = dict(b.settings)
-    if attributes.pop("axis") != -1:  # It runs along a static axis.
+    # Any axis but -1 makes it run along a static axis, which has no translation.
+    if attributes.pop("axis") != -1:
         return b.unsupported(x, weights)
     width = attributes["hiddenSize"] * (1 + attributes["bidirectional"])
     return b.apply("OptimizedRNNStack", [x, weights], (width,), **attributes)
@@ -40,7 +41,7 @@ def _packed_index(b: Builder, source: Tensor, indices: Tensor) -> Tensor:
 
 @rule("GatherPacked")
 def _gather_packed(b: Builder, indices: Tensor, source: Tensor) -> Tensor:
-    """From a source without dynamic axes it takes columns."""
+    """Picks frames of the source by index. A source without dynamic axes is a matrix, whose columns are picked."""
     if not source.dynamic and source.rank < 2:
         source = b.reshape(source, (source.size, 1))
     return b.apply("GatherPacked", [source, indices], source.shape if source.dynamic else source.shape[1:])

@@ -55,7 +55,8 @@ def _transpose(b: Builder, x: Tensor) -> Tensor:
 
 @rule("Slice")
 def _slice(b: Builder, x: Tensor) -> Tensor:
-    whole_sample = b.node.version < 3 and x.dynamic and not x.is_column  # Rows still ran through all of a sample.
+    # Before version 3, a slice counted through the flattened sample instead of along one axis.
+    whole_sample = b.node.version < 3 and x.dynamic and not x.is_column
     return b.slice(b.flatten(x) if whole_sample else x, b.settings["ranges"])
 
 
@@ -69,7 +70,8 @@ def _diagonal(b: Builder, x: Tensor) -> Tensor:
 @rule("RowStack")
 def _row_stack(b: Builder, first: Tensor, *others: Tensor) -> Tensor:
     parts, axis = [first, *others], b.settings["axis"]
-    if b.node.version < 3 and not all(x.is_column for x in parts):  # Whole samples were still laid end to end.
+    # Before version 3, the node joined flattened samples end to end instead of along one axis.
+    if b.node.version < 3 and not all(x.is_column for x in parts):
         if any(x.shape[1:] != first.shape[1:] for x in others):
             parts = [b.flatten(x) for x in parts]
         axis = max(parts[0].rank, 1)

@@ -51,7 +51,10 @@ def _positions(shape: Shape, window: Settings) -> Shape:
 
 
 def _groups(b: Builder, x: Tensor, window: Settings) -> int:
-    """Groups are not saved, but they leave kernels that step over all channels and cover only a part of them."""
+    """The number of groups of a convolution, which the file does not store.
+
+    It shows in the kernel: that covers only one group's channels, although its stride is all of the channels.
+    """
     groups, rest = divmod(x.shape[0], window["kernel"][0])
     steps_over_channels = window["strides"][0] == x.shape[0] and not window["autoPadding"][0]
     return groups if b.node.version >= 30 and steps_over_channels and not rest and not window["transpose"] else 1
@@ -79,7 +82,10 @@ def _require_image(b: Builder, x: Tensor) -> None:
 
 
 def _from_hwc(b: Builder, x: Tensor) -> Tensor:
-    """[channels, width, height]. The HWC engine walks rows faster than columns, whatever the declared shape says."""
+    """Rearranges an image of CNTK's old channels-last (HWC) engine as [channels, width, height].
+
+    That engine reads memory as [width, height, channels], although the shape is declared with the height first.
+    """
     height, width, channels = x.shape
     return b.transpose(b.reshape(x, (width, height, channels)), (2, 0, 1))
 
@@ -96,7 +102,8 @@ def _width_first(window: Settings) -> Settings:
 def _hwc_convolution(b: Builder, weights: Tensor, x: Tensor) -> Tensor:
     x = _from_hwc(b, x)
     window = _width_first(_window(b, x.shape))
-    if window["autoPadding"][-1]:  # This engine pads by half a kernel, also where the others would not.
+    # The HWC engine always pads by half a kernel at the start, whereas CNTK's later engines may pad less.
+    if window["autoPadding"][-1]:
         lower, upper = [0], [0]
         for size, kernel, stride in list(zip(x.shape, window["kernel"], window["strides"], strict=True))[1:]:
             last_centre = size - (kernel % 2 if b.node.version < 5 else 1)
@@ -118,7 +125,8 @@ def _convolution(b: Builder, weights: Tensor, x: Tensor) -> Tensor:
         return _hwc_convolution(b, weights, x) if plain else b.unsupported(weights, x)
     window = _window(b, x.shape)
     maps = window["maps"]
-    if math.prod(maps[1:]) == 1:  # Without sharing, there are more kernels than maps.
+    # Count the kernels from the weights: if positions do not share them, there are more kernels than output maps.
+    if math.prod(maps[1:]) == 1:
         maps = (weights.size // math.prod(window["kernel"]),)
     elif not all(window["sharing"]):
         return b.unsupported(weights, x)
@@ -169,7 +177,7 @@ def _roi_pooling(b: Builder, x: Tensor, regions: Tensor) -> Tensor:
 
 @rule("Crop")
 def _crop(b: Builder, x: Tensor, like: Tensor, *_ancestors: Tensor) -> Tensor:
-    """CNTK saved the offsets that it had worked out from the ancestors."""
+    """The file holds the offsets, so the two further inputs that CNTK worked them out from are not needed."""
     offset = b.settings["offset"]
     b.require(all(0 <= item < 2**32 for item in offset), f"has the offsets {offset}")
     return b.apply("Crop", [x, like], x.shape[:-2] + like.shape[-2:], offset=[int(item) for item in offset])
