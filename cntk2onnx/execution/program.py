@@ -18,6 +18,7 @@ from cntk2onnx.execution.request import Parts, Request
 from cntk2onnx.execution.runner import RunInputs, Runner, Tensors
 from cntk2onnx.graph.edit import label
 from cntk2onnx.graph.model import GraphFunction, GraphVariable
+from cntk2onnx_runtime.sparse import is_sparse
 
 Histories = dict[GraphFunction, Array]
 """For each PastValue, the last frames of each sequence of the previous call."""
@@ -30,6 +31,10 @@ class Minibatch:
     """If there are start flags: for each sequence, the one of the previous call that it goes on from, or -1."""
     mostly_zeros: tuple[GraphVariable, ...] = ()
     """The dense inputs whose values are sparse matrices with few numbers."""
+
+    def copy(self) -> Minibatch:
+        """For use after the call has returned, when the script may have filled the same arrays with other data."""
+        return replace(self, values={x: _copied(data) for x, data in self.values.items()})
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ class Program:
     def forward(self, minibatch: Minibatch, device: str) -> tuple[ForwardPass, list[Any]]:
         """The values of the outputs."""
         with self.lock:
-            call = self._call(minibatch, 0)
+            call = self._call(minibatch.copy(), 0)
             for content in call.contents:
                 if type(content) is Buffer:
                     content.lent = True
@@ -207,7 +212,7 @@ class Programs:
         if minibatch.origins is None:
             self._histories.clear()
             if not program.parts.has_effects:
-                self._unflagged = request, Minibatch({x: _copied(data) for x, data in minibatch.values.items()}), device
+                self._unflagged = request, minibatch.copy(), device
             return program
         if unflagged and goes_on:
             self._replay(*unflagged)
@@ -223,7 +228,8 @@ class Programs:
 
 
 def _copied(data: Any) -> Any:
-    """Scripts fill the same arrays again for their next call."""
-    if isinstance(data, list):
-        return [np.array(item) if isinstance(item, np.ndarray | list) else item for item in data]
-    return data.copy() if isinstance(data, np.ndarray) else data
+    if type(data) in (list, tuple):
+        return type(data)(map(_copied, data))
+    if isinstance(data, np.ndarray) and data.dtype == object:  # Its `copy` would share the sequences.
+        return [_copied(sequence) for sequence in data]
+    return data.copy() if isinstance(data, np.ndarray) or is_sparse(data) else data
