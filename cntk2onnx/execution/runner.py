@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cntk2onnx.core.node import Array
-from cntk2onnx.execution import buffers
+from cntk2onnx.execution import buffers, settings
 from cntk2onnx.execution.buffers import BoundSession, Buffer, Content
 from cntk2onnx.execution.compiled import Compiled
 from cntk2onnx.execution.request import Parts
@@ -18,6 +18,7 @@ from cntk2onnx.execution.stages import TwoPasses
 from cntk2onnx.graph.model import GraphVariable
 from cntk2onnx_runtime import Session
 from cntk2onnx_runtime.backend import OrtBackend
+from cntk2onnx_runtime.errors import RunError
 from cntk2onnx_runtime.signature import Entry, Signature
 
 Tensors = Mapping[str, Any]
@@ -121,6 +122,7 @@ class Runner:
             if self._bound:
                 return self._run_bound(self._bound, tensors, call.contents, write)
             results = backend.run(self._with_stored_values(tensors, call.contents, buffers.peek))
+            self._check_for_nan(results)
             if write:
                 self._assign(results)
             return results
@@ -141,6 +143,7 @@ class Runner:
         def compute(tensors: Tensors) -> Tensors:
             tensors = self._with_random_and_recurrent_state(tensors, call)
             kept.update(backend.forward(self._with_stored_values(tensors, call.contents, buffers.read)))
+            self._check_for_nan(kept)
             return {name: np.array(kept[name]) for name in backend.forward_outputs}  # The caller may write into these.
 
         outcome = self._passes[None](list(map(call.arguments.__getitem__, self._data)), compute)
@@ -190,10 +193,21 @@ class Runner:
         ]
         following = [current[i].spare or current[i].successor(x) for x, i in self._written]
         results = session.run(tensors, current + following)
+        self._check_for_nan(results, following)
         if write:
             for (x, i), successor in zip(self._written, following, strict=True):
                 current[i].hand_over(x, successor)
         return results
+
+    def _check_for_nan(self, results: Tensors, written: Sequence[Buffer] = ()) -> None:
+        """It comes before anything is written back, so that the graph keeps its last good values."""
+        if not settings.refuses_nan:
+            return
+        if written:
+            results = {**results, **dict(zip(self.compiled.wiring.written, map(buffers.peek, written), strict=True))}
+        for entry in self.compiled.signature.outputs:
+            if np.isnan(results.get(entry.tensors["values"], 0)).any():
+                raise RunError(f"checked mode found a NaN in {entry.name!r}")
 
     def _assign(self, results: Tensors) -> None:
         for name, place in self.compiled.wiring.written.items():

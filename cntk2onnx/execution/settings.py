@@ -1,4 +1,4 @@
-"""What applies to every live graph of the process: the number of threads, and ONNX Runtime's profiler."""
+"""What applies to every live graph of the process: the number of threads, checks for NaN, and profiling."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ class Settings:
 
 
 current = Settings()
+refuses_nan = False
+"""Whether a call raises if a result or a new stored value has a NaN. It needs no new session."""
 _started: Profile | None = None
 
 

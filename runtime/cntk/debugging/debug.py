@@ -5,6 +5,7 @@ import warnings
 
 from cntk._building.function import Function
 from cntk._missing import debug_model
+from cntk2onnx.execution import settings
 from cntk2onnx.execution.request import prepare
 from cntk2onnx.formats.legacy.writer import write_legacy_model
 from cntk2onnx.lowering.infer import infer_types
@@ -22,7 +23,8 @@ def save_as_legacy_model(root_op: Function, filename: str | os.PathLike[str]) ->
 
 
 def set_checked_mode(enable: bool) -> None:
-    """Has no effect: the lengths of sequences are always checked."""
+    """Makes a call raise if it gives a NaN. A training step that raises leaves the parameters as they were."""
+    settings.refuses_nan = bool(enable)
 
 
 def set_computation_network_trace_level(level: int) -> None:

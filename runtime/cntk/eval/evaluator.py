@@ -41,6 +41,8 @@ class Evaluator:
         With `distributed`, it is over the samples of all processes, each of which must call this.
         """
         total, samples = self.measure(arguments, device, distributed)
+        if not samples and not distributed:
+            raise Error("the test minibatch is empty, so it has no average; a reader gives {} once its data has ended")
         return total / samples if samples else math.nan
 
     def measure(self, arguments: Any, device: object = None, distributed: bool = False) -> tuple[float, int]:

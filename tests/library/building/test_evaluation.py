@@ -247,3 +247,30 @@ def test_the_profiler_records_only_while_it_is_enabled(tmp_path):
         z.eval(ONES)
     (trace,) = process.stop_profiler()
     assert [event["name"] for event in json.loads(trace.read_text())].count("model_run") == 2
+
+
+@pytest.mark.parametrize("roots", [1, 2])  # With two, the backward pass repeats the forward one.
+@pytest.mark.parametrize("sequence", [False, True])
+def test_backward_is_for_the_data_of_its_forward_pass_when_the_array_is_filled_again(roots, sequence):
+    x = (C.sequence if sequence else C).input_variable(2, needs_gradient=True)
+    f, data = C.combine([x * x * x, x * x]), np.float32([[1, 2]])
+    given, ones = ([data], [np.ones_like(data)]) if sequence else (data, np.ones_like(data))
+    state, _ = f.forward({x: given}, f.outputs, f.outputs[:roots])
+    data *= 10
+    assert np.ravel(f.backward(state, {f.outputs[0]: ones}, [x])[x]).tolist() == [3, 12]
+
+
+def test_checked_mode_refuses_nan_and_keeps_the_parameters(request):
+    request.addfinalizer(lambda: C.debugging.set_checked_mode(False))
+    x, w = C.input_variable(1), C.parameter(1, 2)
+    product, good, bad = x * w, np.float32([[1]]), np.float32([[np.nan]])
+    trainer = C.Trainer(None, (product, product), C.sgd([w], 0.5))
+    assert np.isnan(product.eval(bad)).all()
+    C.debugging.set_checked_mode(True)
+    for call in (product.eval, trainer.train_minibatch, trainer.test_minibatch):
+        with pytest.raises(ValueError, match="checked mode found a NaN"):
+            call({x: bad})
+    with pytest.raises(ValueError, match="checked mode found a NaN"):
+        product.forward({x: bad}, keep_for_backward=[product])
+    trainer.train_minibatch({x: good})
+    assert w.value.tolist() == [1.5]

@@ -203,6 +203,7 @@ def test_the_exported_step_goes_on_like_the_trainer():
         (lambda w: C.Trainer(None, w * w, [C.sgd([w], 0.1), C.sgd([w], 0.1)]), "2 learners"),
         (lambda w: C.Trainer(None, w * w, C.sgd([C.parameter(1)], 0.1)), "not part of the model"),
         (lambda w: C.Trainer(None, w * w, C.sgd([w], 0.1)).test_minibatch({}), "no metric"),
+        (lambda w: C.Evaluator(w * C.input_variable(1)).test_minibatch({}), "is empty"),
     ],
 )
 def test_refusals(make, cause):
