@@ -17,6 +17,7 @@ from cntk2onnx.core.costs import Costs
 from cntk2onnx.core.emit import Emitted, Emitter, Pick
 from cntk2onnx.core.loop import Loop
 from cntk2onnx.core.node import BOOL, Node, Primitive, Type, as_nodes, constant, topological
+from cntk2onnx.core.primitives.math import maximum, minimum
 from cntk2onnx.core.primitives.move import Broadcast, Reshape, broadcast, concat, is_full_of, reshape
 from cntk2onnx.core.primitives.reduce import matmul
 
@@ -25,6 +26,8 @@ _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _LARGE = 2**14
 """Weights from which a second copy in the file is worth the nodes that avoid it."""
 _PROBES = 16
+_SATURATING = 1e30
+"""It does to a gate what an infinity does, and stays finite when it is scaled."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +101,16 @@ class CellStepper:
         self.wasted = self._input_weights - sum(weight.size for weight in terms if weight.ndim == 2)
         """The multiply-adds for each frame that the equations do not have."""
         self.frame_cost: int | None = self._input_weights + self.recurrent_weights + costs.cell_activations * self.size
-        columns = zip(self._sources, widths, strict=True)
+        columns = zip(map(self._as_input, self._sources), widths, strict=True)
         self.scanned = [concat([broadcast(reshape(x, (x.shape[0], n)), (loop.frames, n)) for x, n in columns], 1)]
         self.per_sequence: list[Node] = []
+
+    def _as_input(self, source: Node) -> Node:
+        """A value that is at the gates already goes through a diagonal matrix, whose zeros make NaN of an infinity."""
+        if not all(is_diagonal(gate.terms[source]) for gate in self._equations.gates if source in gate.terms):
+            return source
+        above = maximum(source, -_SATURATING)
+        return above if "Relu" in self.kernel.activations else minimum(above, _SATURATING)
 
     @property
     def shared(self) -> list[Node]:
@@ -140,9 +150,12 @@ class CellStepper:
         return constant(np.stack(columns, 1), self._hidden.dtype, "NaN_probes")
 
     def pairs_with(self, other: CellStepper) -> bool:
-        """Whether the two are the directions of one bidirectional layer."""
+        """Whether the two are the directions of one bidirectional layer. That would store shared weights twice."""
         ours, theirs = ((x.kernel, x.size, x.scanned, x.has_peepholes) for x in (self, other))
-        return ours == theirs and self.loop.reverse != other.loop.reverse
+        if ours != theirs or self.loop.reverse == other.loop.reverse:
+            return False
+        first, second = (x.weights["R"].array for x in (self, other))
+        return first is None or second is None or first.size < _LARGE or not np.array_equal(first, second)
 
     def run(self, segment: Segment) -> tuple[list[Node], list[Node]]:
         direction = "reverse" if segment.reverse else "forward"
