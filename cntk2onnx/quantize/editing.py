@@ -30,6 +30,11 @@ class Editor:
         nodes = [node for each in graphs_in(graph) for node in each.node]
         self.fresh = Shared(taken={name for node in nodes for name in (*node.input, *node.output)} | fed).fresh
         self.makers = {name: (node.op_type, tuple(node.input)) for node in nodes for name in node.output}
+        self.attributes = {
+            node.output[0]: {x.name: helper.get_attribute_value(x) for x in node.attribute if not x.HasField("g")}
+            for node in nodes
+        }
+        """Those of the node that makes each value, apart from subgraphs."""
         self.layers: defaultdict[str, set[str]] = defaultdict(set)
         """The weights that were rounded, by the op that reads them. Several branches may hold one layer."""
         self._added: dict[str, list[str]] = {}

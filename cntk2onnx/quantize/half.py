@@ -28,6 +28,8 @@ _LAYERS = {
 """The places of each op's float inputs."""
 _UNARY = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "MaxPool")
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather")
+_FORMS = ("Identity", "Reshape", "Transpose")
+"""The ops by which layers that share a stored weight get it in the form that each reads."""
 _JOINS = ("Add", "Mul", "Concat")
 _LARGEST = 2**10
 """Of a constant. float16 ends at 65,504, which leaves room for what is computed from it."""
@@ -38,7 +40,7 @@ _SMALLEST_PEAK = 2**-10
 def halve_layers(model: onnx.ModelProto) -> dict[str, int]:
     """Returns how many layers it changed, by op type."""
     editor = Editor(model)
-    _Scope(editor, ChainMap(), {}).rewrite(model.graph)
+    _HalvedGraph(editor, ChainMap(), {}).rewrite(model.graph)
     editor.drop_unused()
     return editor.layer_counts()
 
@@ -48,7 +50,7 @@ def _fits(array: Array) -> bool:
     return array.size > 0 and bool(peak == 0 or _SMALLEST_PEAK <= peak <= _LARGEST)
 
 
-class _Scope:
+class _HalvedGraph:
     """One graph. Each value keeps its name and type; a value that is computed in float16 is cast back at once."""
 
     def __init__(self, editor: Editor, computed: ChainMap[str, str], stored: dict[str, str]) -> None:
@@ -64,7 +66,7 @@ class _Scope:
     def _visit(self, node: onnx.NodeProto) -> None:
         editor = self._editor
         for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-            _Scope(editor, self._computed.new_child(), self._stored).rewrite(body)
+            _HalvedGraph(editor, self._computed.new_child(), self._stored).rewrite(body)
         places = [] if node.domain else self._places(node)
         for place in places:
             node.input[place] = self._half(node.input[place])
@@ -81,14 +83,14 @@ class _Scope:
         op_type, inputs = node.op_type, list(node.input)
         if op_type in _LAYERS:
             places = [i for i in _LAYERS[op_type] if i < len(inputs) and inputs[i]]
-            weights = [weight for i in places if (weight := self._editor.weight(inputs[i]))]
+            weights = [weight for i in places if (weight := self._weight(inputs[i]))]
             if not weights or not all(_fits(array) for _, array in weights):
                 return []
             if op_type in ("MatMul", "Conv") and np.ptp(weights[0][1]) == 0:
                 return []  # Equal weights spell a sum, as in local response normalization.
             self._editor.layers["MatMul" if op_type == "Gemm" else op_type].add(weights[0][0])
             return places
-        if op_type == "Gather" and (table := self._editor.weight(inputs[0])):
+        if op_type == "Gather" and (table := self._weight(inputs[0])):
             if not (is_table(node, table[1]) and _fits(table[1])):
                 return []
             self._editor.layers["Gather"].add(table[0])
@@ -101,16 +103,21 @@ class _Scope:
         others = [self._editor.weight(name) for name in inputs if name not in self._computed]
         return list(range(len(inputs))) if all(other and _fits(other[1]) for other in others) else []
 
+    def _weight(self, name: str) -> tuple[str, Array] | None:
+        """The stored weight that a value is a form of. It has the value's shape unless it is transposed."""
+        editor = self._editor
+        return editor.weight(editor.source(name, ("Identity",))) or editor.weight(editor.source(name, _FORMS))
+
     def _half(self, name: str) -> str:
         editor = self._editor
         if name in self._computed:
             return self._computed[name]
         if name not in self._casts:
-            if (weight := editor.weight(name)) is None:
+            if (weight := self._weight(name)) is None:
                 self._casts[name] = editor.add_node("Cast", name, to=onnx.TensorProto.FLOAT16)
             elif weight[0] != name:
-                source, shape = editor.makers[name][1]
-                self._casts[name] = editor.add_node("Reshape", self._half(source), shape)
+                op_type, (source, *others) = editor.makers[name]
+                self._casts[name] = editor.add_node(op_type, self._half(source), *others, **editor.attributes[name])
             else:
                 if name not in self._stored:
                     self._stored[name] = editor.add(f"{name}_float16", weight[1].astype(np.float16))

@@ -26,7 +26,7 @@ _BLOCK = 256
 def quantize_products(model: onnx.ModelProto, costs: Costs) -> dict[str, int]:
     """Returns how many layers it changed, by op type."""
     editor = Editor(model)
-    _Scope(editor, costs, is_main=True, in_scan=False).rewrite(model.graph)
+    _IntegerGraph(editor, costs, is_main=True, in_scan=False).rewrite(model.graph)
     editor.drop_unused()
     if editor.layers:
         model.opset_import.add(domain=_CONTRIB, version=1)
@@ -44,7 +44,7 @@ def _in_columns(matrix: Array) -> dict[str, Array]:
     return {"int8": values, "scale": scales.ravel()}
 
 
-class _Scope:
+class _IntegerGraph:
     """One graph: the main one, a branch or the body of a loop."""
 
     def __init__(self, editor: Editor, costs: Costs, *, is_main: bool, in_scan: bool) -> None:
@@ -58,7 +58,7 @@ class _Scope:
     def _visit(self, node: onnx.NodeProto) -> None:
         editor, in_scan = self._editor, self._in_scan or node.op_type == "Scan"
         for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-            _Scope(editor, self._costs, is_main=False, in_scan=in_scan).rewrite(body)
+            _IntegerGraph(editor, self._costs, is_main=False, in_scan=in_scan).rewrite(body)
         is_product = node.op_type in ("MatMul", "Gemm") and not node.domain and not node.attribute
         weight = editor.finite_weight(node.input[1]) if is_product else None
         if weight and weight[1].ndim == 2 and weight[1].size >= self._costs.int8_product:

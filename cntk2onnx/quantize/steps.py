@@ -63,7 +63,7 @@ def quantize(
                 absorb_scales_and_biases(result)
                 quantize_convolutions(result, (backend.tensors for _ in data.results()), Path(folder))
                 layers["Conv"] = count
-            layers.update(store_in_int8(result, convolutions=not target.cpu_kernels))
+            layers.update(store_in_int8(result, target))
         rounded = Session(write_onnx(result, Path(folder, "rounded.onnx"))[0])
         drifts, samples = compare(exact, rounded, data)
     report = Report(

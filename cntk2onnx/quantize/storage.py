@@ -6,14 +6,15 @@ several forms in which a file may hold a loop still agree.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 
 import onnx
 from onnx import helper
 
 from cntk2onnx.core.node import Array
 from cntk2onnx.core.subgraphs import graphs_in
+from cntk2onnx.core.target import Target
 from cntk2onnx.quantize.editing import MIN_WEIGHTS, Editor, is_table, rounded, set_nodes
 
 _MAX_RESTORED_CELLS = 2**26
@@ -23,24 +24,42 @@ _OUTPUT_AXES = {"MatMul": (1,), "Gemm": (1,), "Conv": (0,), "ConvTranspose": (1,
 """The axes of each op's weights that count its outputs. Each output has a scale of its own."""
 
 
-def store_in_int8(model: onnx.ModelProto, *, convolutions: bool) -> dict[str, int]:
+def store_in_int8(model: onnx.ModelProto, target: Target) -> dict[str, int]:
     """Returns how many layers it changed, by op type. It adds only standard ops."""
     editor = Editor(model)
     for graph in reversed(list(graphs_in(model.graph))):  # Innermost first, since a rewrite copies subgraphs.
         editor.rewrite(graph, lambda node: _gather_rows(editor, node))
     chosen: dict[str, tuple[Array, tuple[int, ...]]] = {}
     for node in (node for graph in graphs_in(model.graph) for node in graph.node):
-        if convolutions or not node.op_type.startswith("Conv"):
+        if not target.cpu_kernels or not node.op_type.startswith("Conv"):
             for name, array, axes in _large_weights(editor, node):
                 chosen.setdefault(name, (array, axes))
 
-    for name, (array, axes) in chosen.items():
-        values, scales = editor.add_once(name, partial(rounded, array, axes))
+    stored = {name: editor.add_once(name, partial(rounded, *weight)) for name, weight in chosen.items()}
+    if target.any_runtime:
+        for body in reversed(list(graphs_in(model.graph))[1:]):
+            _restore_inside(editor, body, stored)
+    for name, (values, scales) in stored.items():
         floats = editor.add_node("Cast", values, to=onnx.TensorProto.FLOAT)
         editor.nodes.append(helper.make_node("Mul", [floats, scales], [name], editor.fresh(f"{name}_Mul")))
     set_nodes(model.graph, [*editor.nodes, *model.graph.node])
     editor.drop_unused()
     return editor.layer_counts()
+
+
+def _restore_inside(editor: Editor, body: onnx.GraphProto, stored: Mapping[str, Sequence[str]]) -> None:
+    """OpenVINO lets a Scan's body read only initializers from outside, so the body makes its own floats."""
+
+    @cache
+    def restored(name: str) -> str:
+        values, scales = stored[name]
+        return editor.add_node("Mul", editor.add_node("Cast", values, to=onnx.TensorProto.FLOAT), scales)
+
+    def visit(node: onnx.NodeProto) -> None:
+        node.input[:] = [restored(name) if name in stored else name for name in node.input]
+        editor.nodes.append(node)
+
+    editor.rewrite(body, visit)
 
 
 def _large_weights(editor: Editor, node: onnx.NodeProto) -> Iterator[tuple[str, Array, tuple[int, ...]]]:

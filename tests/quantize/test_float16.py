@@ -50,3 +50,12 @@ def test_a_layer_whose_weights_do_not_fit_stays_as_it_is(scale):
     y = C.times(C.input_variable(WIDTH), C.parameter(init=noise(WIDTH, WIDTH) * np.float32(scale)))
     with pytest.warns(UserWarning, match="Nothing was quantized"):
         assert C.convert(y, quantize="float16").graph == C.convert(y).graph
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
+def test_a_tied_embedding_is_stored_once_in_half_the_bytes(target):
+    table = C.parameter(init=noise(100, WIDTH))
+    y = C.times_transpose(C.tanh(C.times(C.input_variable(100, is_sparse=True, name="x"), table)), table)
+    model, rows = C.convert(y, target=target, quantize="float16"), np.eye(100, dtype=np.float32)
+    assert weight_bytes(model) < 0.55 * table.value.nbytes
+    assert 0 < error(frames(model, rows), np.tanh(table.value) @ table.value.T) < 3e-3

@@ -205,3 +205,14 @@ def test_drift_adds_up_batches_and_hides_nothing():
     assert (drift.relative, drift.largest, drift.other_winner, drift.vectors, drift.other_sizes) == (1, 4, 1, 2, 1)
     drift.add(np.ones(1), np.array([np.nan]))
     assert drift.relative == drift.largest == np.inf
+
+
+def test_a_portable_scan_reads_only_initializers_from_outside():
+    y, x = recurrence("projected"), [noise(5, WIDTH)]
+    model = C.convert(y, target="portable", quantize="int8")
+    (body,) = (each.g for node in model.graph.node for each in node.attribute if each.HasField("g"))
+    read = {name for node in body.node for name in node.input}
+    assert read.isdisjoint(name for node in model.graph.node for name in node.output)
+    exact = C.convert(y, target="portable")
+    assert weight_bytes(model) < 0.3 * weight_bytes(exact)
+    assert 0 < error(frames(model, x), frames(exact, x)) < 0.03
