@@ -21,10 +21,6 @@ class Target:
     functions: bool = True
     """Whether the file may hold model-local functions."""
     control_flow: frozenset[str] = frozenset({"If", "Loop", "Scan"})
-    ragged: bool = True
-    """Whether the sequences of one call may differ in length."""
-    assertions: bool = True
-    """Whether the file may hold nodes that only make a run fail on bad input."""
     any_runtime: bool = False
     """Whether the file keeps to the ops of `opset` in the forms that every runtime computes correctly."""
     cpu_kernels: bool = False
@@ -34,10 +30,18 @@ class Target:
     precision: Precision = "full"
     costs: Costs = field(default_factory=Costs)
 
+    @property
+    def ragged(self) -> bool:
+        """Whether the sequences of one call may differ in length. Several runtimes ignore a cell's lengths."""
+        return not self.any_runtime
+
+    @property
+    def assertions(self) -> bool:
+        """Whether the file may hold nodes that only make a run fail on bad input. Several runtimes reject them."""
+        return not self.any_runtime
+
 
 ONNXRUNTIME = Target("onnxruntime", cpu_kernels=True)
 CUDA = Target("cuda", cuda_kernels=True)
-PORTABLE = Target(
-    "portable", 15, functions=False, control_flow=frozenset({"Scan"}), ragged=False, assertions=False, any_runtime=True
-)
+PORTABLE = Target("portable", 15, functions=False, control_flow=frozenset({"Scan"}), any_runtime=True)
 TARGETS = {target.name: target for target in (ONNXRUNTIME, CUDA, PORTABLE)}

@@ -50,7 +50,7 @@ class Interface:
 
 
 def build_interface(boundary: Boundary, options: Options, *, mixes_batch: bool) -> Interface:
-    builder = _Builder(boundary, options)
+    builder = _InterfaceBuilder(boundary, options)
     interface = builder.build(mixes_batch)
     if options.batch_size == 1:
         return interface
@@ -67,10 +67,10 @@ def build_interface(boundary: Boundary, options: Options, *, mixes_batch: bool) 
     unrolled = [] if interface.target.control_flow or mixes_batch else find_jobs(boundary.roots())
     if builder.are_equal([*outputs.values(), *(jobs[0].loop.lengths for jobs in unrolled)], builder.target):
         return interface
-    return _Builder(boundary, replace(options, batch_size=1, keep_sequence_axis=True)).build(mixes_batch)
+    return _InterfaceBuilder(boundary, replace(options, batch_size=1, keep_sequence_axis=True)).build(mixes_batch)
 
 
-class _Builder:
+class _InterfaceBuilder:
     def __init__(self, boundary: Boundary, options: Options) -> None:
         self.boundary, self.options, self.target = boundary, options, options.resolved_target()
         self.names = Names(boundary, options.rename)
@@ -151,6 +151,7 @@ class _Builder:
             initial=end.initial if isinstance(end, Source) else None,
             sequence_length=self.fixed_lengths.get(fed_axis) if fed_axis else None,
             reconciled_axes=self._reconciled.get(fed_axis) if fed_axis else None,
+            whole=(isinstance(end, Source) and end.whole) or None,
         )
 
     @cached_property

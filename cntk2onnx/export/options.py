@@ -7,14 +7,13 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Literal
 
-from cntk2onnx.core.target import FUNCTION_OPSET, ONNXRUNTIME, PORTABLE, TARGETS, Target
+from cntk2onnx.core.target import FUNCTION_OPSET, LAST_OPSET, ONNXRUNTIME, PORTABLE, TARGETS, Target
 from cntk2onnx.errors import Error
 from cntk2onnx.graph.model import GraphVariable
 
 Selector = str | GraphVariable
 """A variable, or its id or name."""
-OPSETS = range(9, 22)
-"""From 22 on, ONNX Runtime lacks kernels that exports need."""
+OPSETS = range(9, LAST_OPSET + 1)
 
 
 @dataclass(frozen=True)
