@@ -196,3 +196,19 @@ def test_a_source_may_look_ahead_and_keeps_no_state():
     results = [y for frame in FRAMES[0] for y in stream.feed({"source": [FRAMES[1]], "x": [frame[None]]}).values()]
     expected = np.concatenate([[[0, 0]], FRAMES[0, :-1]]) + FRAMES[1, 1:].sum(0)
     np.testing.assert_allclose(joined(results, 0), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "portable"])
+def test_a_source_cannot_come_in_chunks(target):
+    source = sequence.input_variable(2, sequence_axis=C.Axis("source"), name="source")
+    model = over_frames(lambda x: sequence.past_value(x) + sequence.broadcast_as(sequence.reduce_sum(source), x))
+    session = C.Session(C.convert(model, streaming=True, target=target))
+    assert [entry.name for entry in session.signature.inputs if entry.whole] == ["source"]
+    stream = session.stream()
+    stream.feed({"source": [FRAMES[1, :1]], "x": [FRAMES[0, :1]]})
+    following = {"source": [FRAMES[1, 1:2]], "x": [FRAMES[0, 1:2]]}
+    with pytest.raises(ValueError, match="'source' cannot come in chunks"):
+        stream.feed(following)
+    stream.reset()
+    (result,) = stream.feed(following).values()
+    np.testing.assert_allclose(result[0], FRAMES[1, 1:2])
