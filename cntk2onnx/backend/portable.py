@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cntk2onnx.backend.loops.kernels import Kernel
 from cntk2onnx.core.node import FLOAT64, Node, rebuild, topological
 from cntk2onnx.core.opsets import InexpressibleError
 from cntk2onnx.core.primitives.math import Cast, Elementwise, exp, negate, subtract
 from cntk2onnx.core.primitives.move import Reshape, reshape, unsqueeze
+from cntk2onnx.core.primitives.normalization import Fence
 from cntk2onnx.core.primitives.reduce import Softmax
 from cntk2onnx.errors import UnsupportedError
 
@@ -17,6 +19,26 @@ def make_portable(roots: Sequence[Node]) -> list[Node]:
     for node in order:
         _refuse_wide_exponential(node)
     copies = rebuild(order, {}, _on_columns)
+    return _with_own_frames([copies[root] for root in roots])
+
+
+def _with_own_frames(roots: Sequence[Node]) -> list[Node]:
+    """Gives no two cells the same tensor of frames.
+
+    Once a size is fixed, OpenVINO changes the layout of that tensor to suit one cell, and the other then misreads it.
+    """
+    taken: set[Node] = set()
+
+    def visit(_: Node, node: Node) -> Node:
+        if not isinstance(node.primitive, Kernel):
+            return node
+        frames, *others = node.inputs
+        while frames in taken:
+            frames = Fence()(frames)
+        taken.add(frames)
+        return node.primitive(frames, *others)
+
+    copies = rebuild(topological(roots), {}, visit)
     return [copies[root] for root in roots]
 
 

@@ -27,3 +27,11 @@ def test_a_cell_that_runs_in_both_directions_is_stored_once(target):
     assert "LSTM" in op_types(model)
     assert weight_bytes(model) < 1.1 * sum(each.value.nbytes for each in y.parameters)
     np.testing.assert_allclose(frames(model, [data[::-1]])[::-1, :64], frames(model, [data])[:, 64:], atol=1e-5)
+
+
+def test_no_two_cells_of_a_portable_file_read_the_same_tensor():
+    x, data = C.sequence.input_variable(6, name="x"), list(noise(3, 5, 6))
+    y = C.splice(*(C.layers.Recurrence(cell)(x) for cell in (C.layers.LSTM(4), C.layers.GRU(5), C.layers.LSTM(3))))
+    model = C.convert(y, target="portable")
+    assert len({node.input[0] for node in model.graph.node if node.op_type in ("LSTM", "GRU")}) == 3
+    np.testing.assert_allclose(frames(model, data), frames(C.convert(y, optimize=False), data), atol=1e-5)
