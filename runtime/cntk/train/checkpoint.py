@@ -98,7 +98,7 @@ class Checkpointer:
         return [[places[x] for x in learner.graph_parameters] for learner in self._learners]
 
     def _with_sums(self) -> GraphFunction:
-        """The outputs that CNTK saves, which scripts pick by their position."""
+        """The outputs that CNTK saves, which scripts pick by their position. So one may be there twice."""
         outputs = list(self._model)
         for criterion, name in zip(
             map(Variable.of, self._criteria), ("aggregateLoss", "aggregateEvalMetric"), strict=False
@@ -106,7 +106,7 @@ class Checkpointer:
             outputs.append(criterion.node)
             if criterion.dynamic_axes:
                 outputs.append(variable_of(ops.reduce_sum(criterion, Axis.all_axes(), name=name)))
-        return combine(list(dict.fromkeys(outputs)))
+        return combine(outputs)
 
     def restore(self, path: Path) -> dict[str, Any]:
         """Returns the external state. Nothing changes unless all of the checkpoint fits."""

@@ -343,3 +343,12 @@ def test_a_universal_learner_resumes_with_what_it_remembers(tmp_path):
         trainer.save_checkpoint(tmp_path / "run")
         reached.append(w.value)
     assert reached == [2, 4.5]
+
+
+def test_a_checkpoint_has_its_outputs_in_cntks_places_when_the_loss_is_also_the_metric(tmp_path):
+    z = C.times(C.input_variable(2), C.parameter((2, 2)), name="z")
+    loss = C.reduce_sum(z, name="loss")
+    C.Trainer(z, (loss, loss), C.sgd(z.parameters, 0.1)).save_checkpoint(tmp_path / "model")
+    names = [x.name for x in C.load_model(tmp_path / "model").outputs]
+    assert names == ["z", "loss", "aggregateLoss", "loss", "aggregateEvalMetric"]
+    assert [x.name for x in C.convert(tmp_path / "model").graph.output] == ["z"]
