@@ -151,9 +151,17 @@ def UnfoldFrom(
         results = generator(sequence.past_value(state, initial_state, name="unfold_prev_state")).outputs
         state.resolve_to(ops.reconcile_dynamic_axes(results[-1], dynamic_axes_like))
         output = ops.combine(results[0], name="unfold_output")
-        if until_predicate is None:
-            return output
-        going_on = Recurrence(lambda h, x: (1 - sequence.past_value(x)) * h, initial_state=1, name="valid_frames")
-        return sequence.gather(output, going_on(until_predicate(output)), name="valid_output")
+        return output if until_predicate is None else _cut_after_first(output, until_predicate(output))
 
     return named(Function(unfold), name)
+
+
+def _cut_after_first(frames: Function, is_end: Function) -> Function:
+    """The frames up to and including the first that `is_end` marks. Ops and names are those of CNTK's saved models."""
+
+    def is_open(was_open: Variable, ends: Variable) -> Function:
+        just_ended = sequence.past_value(ends)
+        return (1 - just_ended) * was_open
+
+    kept = Recurrence(is_open, initial_state=1, name="valid_frames")(is_end)
+    return sequence.gather(frames, kept, name="valid_output")

@@ -121,7 +121,7 @@ def momentum_schedule_per_sample(momentum: Values, epoch_size: int | None = None
 
 
 def momentum_as_time_constant_schedule(momentum: Values, epoch_size: int | None = None) -> Schedule:
-    """Each value is the number of samples after which a gradient's weight has fallen to 1/e."""
+    """A time constant of n is a momentum of exp(-1 / n) per sample, and one of 0 is no momentum."""
     if isinstance(momentum, Schedule):
         return replace(momentum, is_minibatch_size_explicitly_specified=True)
     constants = learning_parameter_schedule(momentum, 1, epoch_size)
