@@ -45,9 +45,9 @@ class RandomStream:
     def inputs(self) -> tuple[Node, Node]:
         return self.rng, as_node(self.key)
 
-    def rewound(self) -> RandomStream:
-        """The stream at offset 0, whose draws are the same on every call."""
-        return RandomStream(self.rng * constant([1, 0], INT64), self.key)
+    def frozen(self) -> RandomStream:
+        """A stream whose draws are the same on every call, so that a runtime can make them once as it loads a file."""
+        return RandomStream(constant([0, 0], INT64), self.key)
 
     def continued(self, count: int) -> RandomStream:
         """For `count` draws on every call: one stream, in which each call goes on where the last one stopped."""

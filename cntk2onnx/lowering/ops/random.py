@@ -111,6 +111,6 @@ def inclusion_frequency(call: Call, operand: Operand) -> Operand:
         frequencies = random.frequency(weights, call["numSamples"])
     else:
         # CNTK estimates again only when the weights change.
-        stream = _stream(call) if weights.array is None else _stream(call).rewound()
+        stream = _stream(call) if weights.array is None else _stream(call).frozen()
         frequencies = random.frequency_distinct(stream, weights, call["numSamples"])
     return Operand.static(core.reshape(frequencies, operand.shape))
