@@ -28,11 +28,14 @@ from cntk2onnx.core.node import (
     computed_as,
     constant,
     describe,
+    known_size,
 )
 from cntk2onnx.errors import GraphError
 
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
+
+_FEW_CELLS = 128
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -90,7 +93,19 @@ class Elementwise(Primitive):
         return self.slopes(g, y, *inputs)
 
     def emit(self, op: Emitter, y: Node, *inputs: Node) -> Emitted:
-        return op.node(self.emission, inputs)[0] if isinstance(self.emission, str) else self.emission(op, *inputs)
+        if isinstance(self.emission, str):
+            return _broadcasting(op, self.emission, *inputs)
+        return self.emission(op, *inputs)
+
+
+def _broadcasting(op: Emitter, op_type: str, *inputs: Node) -> str:
+    """Beside a number with fewer axes, ONNX Runtime works along the last axis, even if that has a single cell."""
+    widest = max(inputs, key=lambda x: known_size(x.shape)).shape
+    if not (op.target.cpu_kernels and widest[-1:] == (1,) and known_size(widest) > _FEW_CELLS):
+        return op.node(op_type, inputs)[0]
+    ones = (1,) * len(widest)
+    widened = (op.Reshape(x, op.vector(ones)) if {*x.shape} <= {1} and x.rank < len(ones) else x for x in inputs)
+    return op.node(op_type, widened)[0]
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -100,7 +115,7 @@ def _divide(a: Array, b: Array) -> Any:
 def _select(op: Emitter, condition: Node, a: Node, b: Node) -> Emitted:
     if b.dtype == BOOL:  # Where has no bool kernel.
         return logical_or(logical_and(condition, a), logical_and(logical_not(condition), b))
-    return op.Where(condition, a, b)
+    return _broadcasting(op, "Where", condition, a, b)
 
 
 def masked(x: Node, condition: Node) -> Node:
