@@ -32,10 +32,17 @@ class Costs:
     table_cells: int = 2**24
     """The most cells in all tables of a model. It is a budget: a table takes memory in every session."""
 
-    # Sparse data
+    # Memory
 
     cached_cells: int = 2**18
-    """Gathered cells that fit the cache at once: a core's L2 cache over 4 bytes."""
+    """Cells that fit the cache at once: a core's L2 cache over 4 bytes."""
+    uncached_cells: int = 2**20
+    """Cells from which a learner is quicker on one slice of a parameter at a time. Time both on growing layers."""
+    long_run: int = 16
+    """Neighbouring cells from which a Transpose that keeps them together is the quicker one. Time both on images."""
+
+    # Sparse data
+
     few_gathered_cells: int = 2**19
     """Gathered cells below which skipping unused slots saves less than it costs. Time both on growing batches."""
     slot_group: int = 32
@@ -57,7 +64,7 @@ class Costs:
     """The most places for which one product for the whole batch beats the Conv kernel. Time both on growing images."""
     few_maps: int = 4
     """The most maps for which the Conv kernel, which computes 8 or 16 at a time, is worth filling up otherwise."""
-    patch_cell: int = 150
-    """Copying one cell of an image into patches. Profile the Gather of a convolution's kernel gradient."""
-    tile_cell: int = 30
-    """Moving one cell through a Winograd transform, besides its arithmetic. Profile the Transposes around one."""
+    patch_cell: int = 70
+    """One shifted copy of one cell of an image. Profile the Gather of a convolution's kernel gradient."""
+    tile_cell: int = 50
+    """Moving one cell that a Winograd transform makes, besides its arithmetic. Profile the products of one."""

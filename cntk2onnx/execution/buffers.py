@@ -44,6 +44,12 @@ class Buffer(Resident):
             self._array = array
         return array
 
+    def viewed_as(self, shape: Sequence[int]) -> Any:
+        """The tensor, or on the CPU its memory under another shape."""
+        if self.device != "cpu":
+            return self.tensor
+        return import_onnxruntime().OrtValue.ortvalue_from_numpy(self.peek().reshape(shape))
+
     def successor(self, variable: GraphVariable) -> Buffer:
         """Where to write the variable's next value."""
         if self.spare is None:
@@ -88,6 +94,7 @@ class BoundSession:
         """The arguments name tensors: the inputs and the outputs that are buffers, and the outputs for the caller."""
         self._session, self._results = backend.session, results
         self._inputs, self._names = len(state), [*state, *written]
+        self._shapes = {output.name: output.shape for output in self._session.get_outputs()}
         # The buffers swap roles on every step, so two bindings take turns, and neither has to change.
         self._turns: list[tuple[Any, list[Buffer | None]]] = [
             (self._session.io_binding(), [None] * len(self._names)) for _ in range(2)
@@ -102,10 +109,13 @@ class BoundSession:
                 binding.bind_output(name)
             if bound != buffers:
                 for place, (name, buffer) in enumerate(zip(self._names, buffers, strict=True)):
-                    if bound[place] is not buffer:
-                        bind = binding.bind_ortvalue_input if place < self._inputs else binding.bind_ortvalue_output
-                        bind(name, buffer.tensor)
-                        bound[place] = buffer
+                    if bound[place] is buffer:
+                        continue
+                    if place < self._inputs:
+                        binding.bind_ortvalue_input(name, buffer.tensor)
+                    else:
+                        binding.bind_ortvalue_output(name, buffer.viewed_as(self._shapes[name]))
+                    bound[place] = buffer
             for name, tensor in tensors.items():
                 (binding.bind_ortvalue_input if is_resident(tensor) else binding.bind_cpu_input)(name, tensor)
             self._session.run_with_iobinding(binding)

@@ -212,7 +212,7 @@ class Runner:
     def _assign(self, results: Tensors) -> None:
         for name, place in self.compiled.wiring.written.items():
             variable = self._parts.stored[place]
-            variable.value = np.array(results[name], variable.dtype)
+            variable.value = np.array(results[name], variable.dtype).reshape(variable.shape or ())
 
     def _write_rows_and_random_state(self, results: Tensors, call: RunInputs) -> None:
         wiring = self.compiled.wiring

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,9 +13,11 @@ from cntk2onnx import core
 from cntk2onnx.core import Node
 from cntk2onnx.core.grad import gradients
 from cntk2onnx.core.node import known_size, substitute
+from cntk2onnx.core.target import ONNXRUNTIME
 from cntk2onnx.errors import GraphError
 from cntk2onnx.execution.compiled import ROW_NUMBERS, ROWS
 from cntk2onnx.execution.request import Request
+from cntk2onnx.execution.slices import by_slices
 from cntk2onnx.execution.tables import AllRows, Lookups, MarkedRows, Patch, find_lookups, sparse_tables
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.pipeline import export
@@ -29,6 +31,7 @@ _LARGE_TABLE = 2**16
 
 Current = Callable[[GraphVariable], Node]
 """The value that a stored variable has before the update, or that an input is fed."""
+Updates = dict[GraphVariable, Node | Patch]
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class UpdateRule(Protocol):
 
     def update_nodes(
         self, current: Current, gradients: Mapping[GraphVariable, Gradient], samples: Node
-    ) -> dict[GraphVariable, Node | Patch]: ...
+    ) -> Iterable[Updates]:
+        """The next values, in groups of one shape: a parameter with what is remembered about it, or a counter."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class TrainingStep(Request):
         samples = _sample_count(translation, self.outputs[0])
         current = _add_leaves(translation, self.added_leaves)
         found = self._gradients(translation, in_place)
-        _apply(translation, self.learners, current, found, samples)
+        _apply(translation, self.learners, current, found, samples, in_place)
 
         sinks = translation.boundary.sinks
         totals = map(_total, ("loss_sum", "metric_sum"), sinks[: self.criteria])
@@ -157,7 +161,8 @@ class Update(Request):
             else Gradient(current(g))
             for x, g, marks in zip(self.learner.variables, self.gradients, self.marks, strict=True)
         }
-        _apply(translation, [self.learner], current, given, core.cast(translation.boundary.sinks[0].value, core.INT64))
+        samples = core.cast(translation.boundary.sinks[0].value, core.INT64)
+        _apply(translation, [self.learner], current, given, samples, in_place=device == "cpu")
 
 
 @dataclass(frozen=True)
@@ -190,16 +195,21 @@ def _apply(
     current: Current,
     found: Mapping[GraphVariable, Gradient],
     samples: Node,
+    in_place: bool,
 ) -> None:
+    """`in_place` means that the results go straight into the CPU's buffers, so that their shapes do not matter."""
     sinks = translation.boundary.sinks
     following = {sink.id: sink for sink in sinks if sink.role == "state"}
     for learner in learners:
-        for x, value in learner.update_nodes(current, found, samples).items():
-            if isinstance(value, Patch):
-                sinks.append(Sink("state", ROW_NUMBERS + x.uid, "row_numbers", None, value.numbers))
-                sinks.append(Sink("state", ROWS + x.uid, "rows", None, value.rows))
-            else:
-                following[x.uid].value = translation.context.assigned[x.uid] = value
+        for updates in learner.update_nodes(current, found, samples):
+            whole = [value for value in updates.values() if isinstance(value, Node)]
+            sliced = by_slices(whole, ONNXRUNTIME.costs) if in_place and whole else {}
+            for x, value in updates.items():
+                if isinstance(value, Patch):
+                    sinks.append(Sink("state", ROW_NUMBERS + x.uid, "row_numbers", None, value.numbers))
+                    sinks.append(Sink("state", ROWS + x.uid, "rows", None, value.rows))
+                else:
+                    following[x.uid].value = translation.context.assigned[x.uid] = sliced.get(value, value)
 
 
 def _marks(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,8 +22,8 @@ from cntk2onnx.core.node import Array
 from cntk2onnx.core.primitives.random import RandomStream, draw
 from cntk2onnx.errors import Error
 from cntk2onnx.execution.program import Minibatch, Programs
-from cntk2onnx.execution.tables import AllRows, MarkedRows, Patch
-from cntk2onnx.execution.training_step import Current, Gradient, Update
+from cntk2onnx.execution.tables import AllRows, MarkedRows
+from cntk2onnx.execution.training_step import Current, Gradient, Update, Updates
 from cntk2onnx.formats.v2.dictionary_schema import Size
 from cntk2onnx.graph.edit import label
 from cntk2onnx.graph.model import GraphVariable, Kind
@@ -191,13 +191,14 @@ class UpdateForm:
 
     def update_nodes(
         self, current: Current, gradients: Mapping[GraphVariable, Gradient], samples: Node
-    ) -> dict[GraphVariable, Node | Patch]:
+    ) -> Iterator[Updates]:
         learner, rule, count = self.learner, self.learner.rule, core.cast(samples, core.FLOAT64)
         summed = core.constant(1, core.FLOAT64) if self._averages else count
         pace = self._pace(current, count, summed)
-        updates: dict[GraphVariable, Node | Patch] = {learner.count: pace.count} if rule.counts else {}
+        if rule.counts:
+            yield {learner.count: pace.count}
         if self._is_noisy:
-            updates[learner.noise_seed] = current(learner.noise_seed) + core.constant([1, 0], core.INT64)
+            yield {learner.noise_seed: current(learner.noise_seed) + core.constant([1, 0], core.INT64)}
         for place, (parameter, slots) in enumerate(learner.slots.items()):
             gradient = gradients[parameter]
             # With an L2 term, every row has a gradient. And subtracting zeros is quicker than choosing rows.
@@ -208,12 +209,11 @@ class UpdateForm:
             summed_gradient = scaled_gradient(gradient.value, 1 / count) if self._averages else gradient.value
             gradient = replace(gradient, value=learner.regularization.before(summed_gradient, value, summed))
             value, following = rule.step(value, gradient, remembered, pace)
-            updates |= {x: rows.merge(current(x), new) for x, new in zip(slots, following, strict=True)}
+            updates = {x: rows.merge(current(x), new) for x, new in zip(slots, following, strict=True)}
             merged = rows.merge(current(parameter), value)
             if isinstance(merged, Node):
                 merged = learner.regularization.after(self._with_noise(merged, current, place), pace.rate, summed)
-            updates[parameter] = merged
-        return updates
+            yield updates | {parameter: merged}
 
     def _pace(self, current: Current, samples: Node, summed: Node) -> Pace:
         learner = self.learner

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from cntk.learners.built_in import BuiltInLearner, state_variable
 from cntk.learners.schedules import Schedule
 from cntk2onnx import core
 from cntk2onnx.core import Node
-from cntk2onnx.execution.tables import Patch
-from cntk2onnx.execution.training_step import Current, Gradient
+from cntk2onnx.execution.training_step import Current, Gradient, Updates
 from cntk2onnx.graph.model import GraphVariable, Kind
 
 
@@ -38,16 +37,19 @@ class SelfScheduling:
 
     def update_nodes(
         self, current: Current, gradients: Mapping[GraphVariable, Gradient], samples: Node
-    ) -> dict[GraphVariable, Node | Patch]:
+    ) -> Iterator[Updates]:
         progress = current(self._progress)
         values = {x: _value_now(schedule, progress) for x, schedule in self._schedules.items()}
-        updates = self._form.update_nodes(lambda x: values.get(x) or current(x), gradients, samples)
+        groups = self._form.update_nodes(lambda x: values.get(x) or current(x), gradients, samples)
         sweeps = current(self._sweep_end[0]) if self._sweep_end else core.as_node(0)
-        updates[self._progress] = progress + core.concat([core.reshape(n, (1,)) for n in (samples, sweeps)], 0)
-        if not self._rests:
-            return updates
+        advanced: Updates = {
+            self._progress: progress + core.concat([core.reshape(n, (1,)) for n in (samples, sweeps)], 0)
+        }
         active = core.greater(next(iter(values.values())), 0)
-        return {x: core.where(active, new, current(x)) for x, new in updates.items() if isinstance(new, Node)}
+        for group in (*groups, advanced):
+            if self._rests:
+                group = {x: core.where(active, new, current(x)) for x, new in group.items() if isinstance(new, Node)}
+            yield group
 
 
 def _value_now(schedule: Schedule, progress: Node) -> Node:

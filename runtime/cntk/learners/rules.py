@@ -208,17 +208,20 @@ class RmsProp(Adagrad):
         # The average starts as the first square.
         decay = core.masked(core.constant(self.gamma, core.FLOAT64), core.greater(pace.count, 1))
         variance, signs = _average(slots[0], gradient.value, decay), core.sign(gradient.value)
-        steps = core.where(
-            core.greater(signs * slots[1], 0),
-            core.minimum(slots[2] * self.increase, self.largest),
-            core.maximum(slots[2] * self.decrease, self.smallest),
-        )
+        steps = self._adapted(slots[2], signs * slots[1])
         factors = steps / core.sqrt(variance + float(np.float32(1e-6)))
         moved = self._moved(value, Gradient(gradient.value), factors, pace)
         if self.normalizes and self.largest > _UNBOUNDED:
             # Once a step size has overflowed, CNTK multiplies by 0 in a way that leaves the parameter as it is.
             moved = core.where(core.equal(core.sum_all(factors), math.inf), value, moved)
         return moved, [variance, signs, steps]
+
+    def _adapted(self, steps: Node, agreement: Node) -> Node:
+        """A step size grows where the gradient has kept its sign, and otherwise shrinks. Selecting is slow."""
+        if self.largest < self.slots["steps"]:  # Only then can one that shrinks be above the upper limit.
+            grown, shrunk = core.minimum(steps * self.increase, self.largest), steps * self.decrease
+            return core.where(core.greater(agreement, 0), grown, core.maximum(shrunk, self.smallest))
+        return _clip(self.smallest, self.largest, steps * core.maximum(agreement * self.increase, self.decrease))
 
 
 @dataclass(frozen=True)

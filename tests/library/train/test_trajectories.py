@@ -1,11 +1,14 @@
 """Every step against what CNTK 2.7 did from the same start. conformance/make_trajectories.py recorded it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cntk as C
+from cntk2onnx.core.costs import Costs
+from cntk2onnx.core.target import ONNXRUNTIME
 from cntk2onnx.execution import buffers, training_step
 from recipes.learners import (
     CHECKPOINT_STEP,
@@ -47,6 +50,39 @@ def test_updating_only_the_rows_that_were_read_follows_cntk(learner, monkeypatch
     monkeypatch.setattr(buffers, "write_rows", lambda *args: written.append(len(args[1])) or write_rows(*args))
     assert_follows("embedding", learner)
     assert 0 < max(written) < 12
+
+
+@pytest.mark.parametrize(("network", "learner"), [run for run in RUNS if run[0] in ("dense", "embedding")])
+def test_updating_one_slice_at_a_time_follows_cntk(network, learner, monkeypatch):
+    monkeypatch.setattr(
+        training_step, "ONNXRUNTIME", replace(ONNXRUNTIME, costs=Costs(cached_cells=2, uncached_cells=4))
+    )
+    assert_follows(network, learner)
+
+
+def test_a_large_parameter_is_updated_in_slices(monkeypatch):
+    shapes, viewed_as = [], buffers.Buffer.viewed_as
+    monkeypatch.setattr(buffers.Buffer, "viewed_as", lambda *args: shapes.append(args[1]) or viewed_as(*args))
+    x, w = C.input_variable(1024), C.parameter((1024, 1536), init=1)
+    trainer = C.Trainer(None, C.reduce_sum(C.times(x, w)), C.momentum_sgd([w], 0.5, 0.5, unit_gain=False))
+    for _ in range(3):
+        trainer.train_minibatch(np.arange(1024, dtype="f")[None])
+    assert shapes.count([3, 2**19]) > 2
+    moved = 0.5 * (1 + 1.5 + 1.75) * np.arange(1024)
+    np.testing.assert_array_equal(w.value, np.broadcast_to(1 - moved[:, None], w.shape))
+
+
+@pytest.mark.parametrize("largest", [0.004, 0.03, np.inf])
+def test_rmsprop_limits_only_the_step_sizes_that_grow(largest):
+    x, w = C.input_variable(3), C.parameter(3)
+    learner = C.rmsprop([w], 1, 0.5, 1.5, 0.7, largest, 0.003, need_ave_multiplier=False)
+    trainer = C.Trainer(None, C.reduce_sum(x * w), learner)
+    steps, before, expected = np.full(3, 0.02), np.zeros(3), np.zeros(3)
+    for signs in np.random.default_rng(0).choice([-1.0, 1.0], (12, 3)):
+        steps = np.where(signs == before, np.minimum(steps * 1.5, largest), np.maximum(steps * 0.7, 0.003))
+        before, expected = signs, expected - signs * steps
+        trainer.train_minibatch(signs[None].astype("f"))
+    np.testing.assert_allclose(w.value, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("network", "learner"), CHECKPOINTS)
