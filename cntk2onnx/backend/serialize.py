@@ -93,8 +93,9 @@ def _write(
 def _add_functions(model: onnx.ModelProto, given: list[onnx.FunctionProto], calls: list[tuple[str, str]]) -> None:
     model.functions.extend(given)
     defined = {(function.domain, function.name) for function in given}
-    model.functions.extend(function_protos(call for call in calls if call not in defined))
-    for domain in dict.fromkeys(function.domain for function in model.functions):
+    built_in = [call for call in calls if call not in defined and call[0].startswith("com.microsoft")]
+    model.functions.extend(function_protos(call for call in calls if call not in {*defined, *built_in}))
+    for domain in dict.fromkeys([*(function.domain for function in model.functions), *(call[0] for call in built_in)]):
         model.opset_import.add(domain=domain, version=1)
 
 

@@ -27,6 +27,8 @@ class Target:
     """Whether the graph may be shaped around ONNX Runtime's CPU kernels, as `costs` advise."""
     cuda_kernels: bool = False
     """Whether the graph avoids the ops and attributes for which ONNX Runtime's CUDA provider falls back on the CPU."""
+    channel_block: int = 0
+    """The channels in a block of ONNX Runtime's internal convolutions, or 0 if the graph may leave this process."""
     precision: Precision = "full"
     costs: Costs = field(default_factory=Costs)
 

@@ -9,6 +9,7 @@ from typing import Any
 from cntk2onnx import core
 from cntk2onnx.core.target import CUDA
 from cntk2onnx.errors import GraphError
+from cntk2onnx.execution.processor import channel_block
 from cntk2onnx.execution.tables import is_sparse
 from cntk2onnx.export.options import Options
 from cntk2onnx.export.pipeline import Export, export
@@ -71,7 +72,10 @@ class Request:
 
         make_uids_unique(root)
         carried = {*changing, *(x for x in self.wrt if x.kind in STORED)}
-        return export(root, self.options(device), carried=carried, derive=derive, allow_python=True)
+        options = self.options(device)
+        if device == "cpu" and carried and any(function.op == "Convolution" for function in GraphIndex(root).enclosing):
+            options = replace(options, channel_block=channel_block())
+        return export(root, options, carried=carried, derive=derive, allow_python=True)
 
 
 def _trim_state(translation: Translation) -> None:

@@ -39,6 +39,8 @@ class Options:
     """Training mode without gradients. Gradients imply it."""
     saved_phase: bool = False
     """Leave the learning phase of a Keras model as the graph holds it, as CNTK's `eval` does, whatever the mode."""
+    channel_block: int = 0
+    """For `eval` and training: see `Target`."""
     optimize: bool = True
     inline_functions: bool = False
     target: str | None = None
@@ -74,4 +76,4 @@ class Options:
     def resolved_target(self) -> Target:
         target = replace(PORTABLE, opset=self.opset) if self.opset else TARGETS[self.target or ONNXRUNTIME.name]
         functions = target.functions and not self.inline_functions
-        return replace(target, functions=functions, precision=self.quantize or "full")
+        return replace(target, functions=functions, precision=self.quantize or "full", channel_block=self.channel_block)

@@ -10,8 +10,10 @@ from cntk2onnx.core.node import Node
 from cntk2onnx.core.target import Target
 from cntk2onnx.passes.offsets import fence_large_offsets
 from cntk2onnx.passes.rewrite import rewrite_after_gradients, rewrite_before_gradients
+from cntk2onnx.passes.rules.blocked import block_channels
 from cntk2onnx.passes.rules.convolution import join_small_images
 from cntk2onnx.passes.rules.guards import drop_idle_guards
+from cntk2onnx.passes.rules.phases import convolve_by_phases
 from cntk2onnx.passes.rules.pooling import compare_instead_of_scattering
 from cntk2onnx.passes.rules.selection import multiply_gates
 from cntk2onnx.passes.rules.sparse import embed_tokens
@@ -44,14 +46,16 @@ PASSES = (
     # A rule moves the gate of a ReLU across the scatter that this pass replaces.
     Pass(compare_instead_of_scattering, follows=(rewrite_after_gradients,), training_only=True, cpu_only=True),
     Pass(tile_gradients, training_only=True, cpu_only=True),
-    # Tiles save more, so they choose their convolutions first.
-    Pass(join_small_images, follows=(tile_gradients,), training_only=True, cpu_only=True),
+    Pass(convolve_by_phases, training_only=True, cpu_only=True),
     # Those two find the ops whose slope can be infinite by their guarded form, which this pass removes.
     Pass(drop_idle_guards, follows=(multiply_gates, compare_instead_of_scattering)),
     # The rules recognise only the ordinary sigmoid.
     Pass(keep_sigmoid_tails, follows=(rewrite_after_gradients,), optional=False),
     # The rules move factors and biases, and so decide which of them end up side by side.
     Pass(fence_large_offsets, follows=(rewrite_after_gradients,), optional=False),
+    # These two take the convolutions that tiles and phases leave, and hide them from the passes that look for them.
+    Pass(block_channels, follows=(tile_gradients, convolve_by_phases, keep_sigmoid_tails), cpu_only=True),
+    Pass(join_small_images, follows=(block_channels,), training_only=True, cpu_only=True),
 )
 
 

@@ -36,6 +36,7 @@ def rewrite_after_gradients(roots: Sequence[Node], target: Target) -> list[Node]
         sequences.spread_last,
         sequences.sum_outer_products,
         sequences.final_state,
+        linear.drop_ones,
         sparse.sparse_sum,
         softmax.log_sum_gradient,
         linear.hoist_factors,

@@ -108,10 +108,11 @@ class Tiling:
         """In multiply-adds for each row, given how many channels need a transform, or else a copy into patches."""
         down, across, pairs, costs = self.down, self.across, self.channels * self.maps, self.costs
         cells, taps = down.outputs * across.outputs, down.window.size * across.window.size
+        points = _POINTS**2 * down.tiles * across.tiles
         transform = _POINTS * across.tiles * down.inputs * (across.inputs + _POINTS * down.tiles)
-        products = _POINTS**2 * (down.tiles * across.tiles + (taps + costs.tile_cell) / costs.typical_rows) * pairs
-        direct = cells * (taps * pairs + costs.patch_cell * copied)
-        return direct - products - transformed * (transform + costs.tile_cell * cells)
+        products = (points + _POINTS**2 * (taps + costs.tile_cell) / costs.typical_rows) * pairs
+        direct = cells * (taps * pairs + costs.patch_cell * math.sqrt(taps) * copied)
+        return direct - products - transformed * (transform + costs.tile_cell * points)
 
     def convolve(self, x: Node, kernels: Node) -> Node:
         products = matmul(self._inputs(x), self._weights(transpose(kernels, (1, 0, 2, 3))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cntk2onnx.core.node import FLOAT64, Gradients, Node, Primitive, Shape, Type, as_nodes, as_shape, size
+from cntk2onnx.core.node import FLOAT64, Gradients, Node, Primitive, Shape, Type, as_nodes, as_shape, known_size, size
 from cntk2onnx.core.primitives.index import flip, take
 from cntk2onnx.core.primitives.move import narrow, reshape, transpose
 from cntk2onnx.core.primitives.reduce import matmul, swap_last
@@ -15,6 +15,7 @@ from cntk2onnx.core.primitives.windows import (
     Windows,
     add_patches,
     counts,
+    flat_image,
     kernel_size,
     onnx_attributes,
     padded_shape,
@@ -128,6 +129,9 @@ class KernelGradient(_Windowed):
         return x.dtype, as_shape((g.shape[1], x.shape[1] // self.groups, *(window.size for window in self.windows)))
 
     def emit(self, op: Emitter, y: Node, x: Node, g: Node) -> Emitted:
+        if all(window == Window(1) for window in self.windows) and known_size(x.shape[2:]) >= op.target.costs.long_run:
+            left, right = (_channels_first(each, self.groups) for each in (g, x))
+            return reshape(matmul(left, swap_last(right)), y.shape)
         # Each cell of the kernel needs x shifted against g. For a 3x3 kernel, shifting only x makes 9 copies of it.
         # Shifting g along the first image axis instead, where that is smaller, makes 3 copies of each.
         (first, *others), still = self.windows, Window(1)
@@ -141,6 +145,12 @@ class KernelGradient(_Windowed):
         right = columns_of(x, (on_x, *others), self.groups)
         products = reshape(matmul(left, swap_last(right)), (maps, on_g.size, channels, on_x.size * cells))
         return reshape(transpose(flip(products, 1) if shifts_g else products, (0, 2, 1, 3)), y.shape)
+
+
+def _channels_first(x: Node, groups: int) -> Node:
+    """[groups, channels of a group, rows * places]. Whole images move, which is quicker than putting the rows last."""
+    moved = transpose(flat_image(x), (1, 0, 2))
+    return reshape(moved, (groups, x.shape[1] // groups, size(moved.shape[1:])))
 
 
 def columns_of(x: Node, windows: Windows, groups: int = 1) -> Node:

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from cntk2onnx.core.node import Node
 from cntk2onnx.core.primitives.math import add, multiply, total
-from cntk2onnx.core.primitives.move import Concat, concat, narrow, reshape
+from cntk2onnx.core.primitives.move import Concat, concat, is_full_of, narrow, reshape
 from cntk2onnx.core.primitives.normalization import is_moderate
 from cntk2onnx.core.primitives.reduce import Reduce, matmul, reduce_sum, swap_last
 
@@ -60,6 +60,14 @@ def merge_biases(node: Node, sole: Callable[[Node], bool]) -> Node | None:
     if not outer or not inner or inner[0].primitive != matmul or not is_moderate(inner[1].array):
         return None
     return inner[0] + (inner[1] + outer[1])
+
+
+def drop_ones(node: Node, sole: Callable[[Node], bool]) -> Node | None:
+    """A backward pass starts from a 1 for each sample, which need not be multiplied into every score."""
+    if node.primitive is not multiply:
+        return None
+    pairs = node.inputs, node.inputs[::-1]
+    return next((x for x, ones in pairs if x.shape == node.shape and is_full_of(ones, 1)), None)
 
 
 def hoist_product(node: Node, sole: Callable[[Node], bool]) -> Node | None:
