@@ -50,6 +50,12 @@ def _fits(array: Array) -> bool:
     return array.size > 0 and bool(peak == 0 or _SMALLEST_PEAK <= peak <= _LARGEST)
 
 
+def _moves_first_axis(transpose: onnx.NodeProto) -> bool:
+    """In float16 and before a MatMul, such a Transpose crashes ONNX Runtime's CPU provider as it loads the file."""
+    order = helper.get_node_attr_value(transpose, "perm")
+    return len(order) > 2 and bool(order[0])
+
+
 class _HalvedGraph:
     """One graph. Each value keeps its name and type; a value that is computed in float16 is cast back at once."""
 
@@ -95,6 +101,8 @@ class _HalvedGraph:
                 return []
             self._editor.layers["Gather"].add(table[0])
             return [0]
+        if op_type == "Transpose" and _moves_first_axis(node):
+            return []
         if op_type in _UNARY + _MOVES:
             return [0] if inputs[0] in self._computed else []
         is_square = op_type == "Mul" and len(set(inputs)) == 1  # As in a variance, where it would overflow at 256.

@@ -59,3 +59,11 @@ def test_a_tied_embedding_is_stored_once_in_half_the_bytes(target):
     model, rows = C.convert(y, target=target, quantize="float16"), np.eye(100, dtype=np.float32)
     assert weight_bytes(model) < 0.55 * table.value.nbytes
     assert 0 < error(frames(model, rows), np.tanh(table.value) @ table.value.T) < 3e-3
+
+
+def test_frames_that_are_put_in_order_of_time_between_two_layers_load_on_a_cpu():
+    x = C.sequence.input_variable(WIDTH, name="x")
+    y = C.layers.Recurrence(C.layers.LSTM(8))(C.relu(layer(x)))
+    data = list(noise(3, 5, WIDTH))
+    model = C.convert(y, quantize="float16", sequence_length=5)
+    assert 0 < error(frames(model, data), frames(C.convert(y), data)) < 3e-3
