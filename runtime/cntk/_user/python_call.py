@@ -118,7 +118,7 @@ class _Crossing:
         outputs, results = [], list[Any]()
         for declared, value in zip(self._code.outputs, returned, strict=True):
             what = f"{self._code.label} returned, for its output {declared.name!r},"
-            output = _checked(what, value, declared.level, declared.shape, declared.dtype, convert=False)
+            output = _checked(what, value, declared.level, declared.shape, declared.dtype)
             if declared.like is not None:
                 like = inputs[declared.like]
                 _check_layout(what, output, like.batch, like.lengths)
@@ -160,32 +160,34 @@ class _Crossing:
                 results.append(np.zeros_like(x.rows))
                 continue
             what = f"{self._code.label} returned, for the gradient of its input {i},"
-            gradient = _checked(what, returned[i], level, x.rows.shape[bool(level) :], x.dtype, convert=True)
+            gradient = _checked(what, returned[i], level, x.rows.shape[bool(level) :], x.dtype)
             if level:
                 _check_layout(what, gradient, x.batch, x.lengths)
             results.append(gradient.rows)
         return results
 
 
-def _checked(what: str, value: Any, level: Level, shape: tuple[int, ...], dtype: DType, *, convert: bool) -> _Rows:
-    """Python numbers have no precision, so they take the declared one. Arrays do only with `convert`."""
+def _checked(what: str, value: Any, level: Level, shape: tuple[int, ...], dtype: DType) -> _Rows:
+    """As in CNTK, a result is read like data for an input: it takes the declared type, and may lack outer axes."""
     if value is None:
         raise GraphError(f"{what} nothing")
+    if level == Level.FRAME and isinstance(value, np.ndarray) and value.dtype != object and value.ndim < len(shape) + 2:
+        value = [value]
     if level == Level.FRAME and not (np.iterable(value) and len(value := list(value))):
         raise GraphError(f"{what} no sequences, but the variable has a sequence axis")
     parts = []
     for part in value if level == Level.FRAME else [value]:
         try:
-            array = to_array(part)
+            array = _with_row_axis(to_array(part), level, shape)
         except ValueError as error:
             raise GraphError(f"{what} a ragged list, where one array of samples of shape {shape} belongs") from error
-        if array.dtype.kind not in "biuf" or (array.dtype != dtype and hasattr(part, "dtype") and not convert):
+        if array.dtype.kind not in "biuf":
             raise GraphError(f"{what} {array.dtype} values, but the declared type is {dtype}")
         sample = array.shape[bool(level) :]
         if array.ndim != len(shape) + bool(level) or any(0 <= n != m for n, m in zip(shape, sample, strict=True)):
             wanted = ", ".join([*_LEADING[level], *(str(n) if n >= 0 else "any" for n in shape)])
             kind = "a sequence" if level == Level.FRAME else "an array"
-            raise GraphError(f"{what} {kind} of shape {array.shape}, but the declared shape is ({wanted})")
+            raise GraphError(f"{what} {kind} of shape {np.shape(part)}, but the declared shape is ({wanted})")
         parts.append(np.array(array, computed_as(dtype), order="C"))
     if level != Level.FRAME:
         return _Rows(parts[0], None, dtype)
@@ -194,6 +196,17 @@ def _checked(what: str, value: Any, level: Level, shape: tuple[int, ...], dtype:
     if len({part.shape[1:] for part in parts}) > 1:
         raise GraphError(f"{what} sequences whose samples differ in shape")
     return _Rows(np.concatenate(parts), np.array([len(part) for part in parts], np.int64), dtype)
+
+
+def _with_row_axis(array: Array, level: Level, shape: tuple[int, ...]) -> Array:
+    """A lone sample is one row, and in a batch each sample may be wrapped as a sequence of one frame."""
+    if level == Level.FRAME and shape == (1,) and array.ndim == 1:
+        return array[:, None]
+    if level and array.ndim == len(shape):
+        return array[None]
+    if level == Level.SAMPLE and array.ndim == len(shape) + 2 and array.shape[1] == 1:
+        return array[:, 0]
+    return array
 
 
 def _check_layout(what: str, value: _Rows, batch: int, lengths: Array | None) -> None:

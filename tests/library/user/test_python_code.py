@@ -120,7 +120,7 @@ def test_an_exception_reaches_the_caller():
 @pytest.mark.parametrize(
     ("forward", "cause"),
     [
-        (lambda x: each(np.float64, x), "float64 values, but the declared type is float32"),
+        (lambda x: each(np.complex64, x), "complex64 values, but the declared type is float32"),
         (lambda x: [s[:, :1] for s in x], r"shape \(3, 1\), but the declared shape is \(time, 2\)"),
         (lambda x: x[::-1], r"lengths \[1 3\], but those on its declared axis have \[3 1\]"),
         (lambda x: x[:1], "a batch of 1, but it was given a batch of 2"),
@@ -132,6 +132,23 @@ def test_an_exception_reaches_the_caller():
 def test_results_must_be_as_declared(forward, cause):
     with pytest.raises(C.GraphError, match=f"Custom .'custom'. returned, for its output '0', .*{cause}"):
         C.user_function(Custom(sequence(), forward)).eval(SEQUENCES)
+
+
+@pytest.mark.parametrize(
+    "loosely", [np.float64, np.int64, lambda x: x[0], lambda x: x[:, None]], ids=["double", "int", "lone", "wrapped"]
+)
+def test_results_and_gradients_are_read_like_inputs(loosely):
+    """Real CNTK accepts each of these, and its Faster R-CNN example returns a lone sample."""
+    x, data = C.input_variable((1, 2), needs_gradient=True), np.float32([[[1, 2]]])
+    tripled = C.user_function(Custom(x, lambda x: loosely(3 * x), lambda _, g: loosely(3 * g)))
+    np.testing.assert_array_equal(tripled.eval(data), 3 * data, strict=True)
+    np.testing.assert_array_equal(tripled.grad(data), np.full_like(data, 3), strict=True)
+
+
+def test_a_lone_sequence_and_frames_of_one_number_may_lack_an_axis():
+    assert_sequences(C.user_function(Custom(sequence(), lambda x: x[0])).eval(SEQUENCES[:1]), SEQUENCES[:1])
+    firsts = C.user_function(Custom(sequence()[0], lambda x: each(np.ravel, x)))
+    assert_sequences(firsts.eval(SEQUENCES), [frames[:, :1] for frames in SEQUENCES])
 
 
 def test_gradients_must_exist_and_fit():
