@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cntk import ops
 from cntk._building.function import Function
 from cntk._building.operators import Operators
@@ -30,6 +32,23 @@ _BINARY: dict[str, Callable[..., Function]] = {
     "matmul": ops.times,
     "pow": ops.pow,
 }
+_UFUNCS: dict[np.ufunc, Callable[..., Function]] = {
+    np.add: ops.plus,
+    np.subtract: ops.minus,
+    np.multiply: ops.element_times,
+    np.divide: ops.element_divide,
+    np.matmul: ops.times,
+    np.power: ops.pow,
+    np.absolute: ops.abs,
+    np.negative: ops.negate,
+    np.square: lambda x: x * x,
+}
+"""NumPy falls back on a variable's operators for these, so CNTK's scripts could use them to build ops."""
+
+
+def _from_ufunc(_: Operators, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    """NumPy also comes here for `array * variable`."""
+    return _UFUNCS[ufunc](*operands) if ufunc in _UFUNCS and method == "__call__" and not options else NotImplemented
 
 
 def _reflected(op: Callable[..., Function]) -> Callable[[Any, Any], Function]:
@@ -87,6 +106,7 @@ def attach_methods() -> None:
             **{f"__r{name}__": _reflected(op) for name, op in _BINARY.items()},
             "__abs__": ops.abs,
             "__neg__": ops.negate,
+            "__array_ufunc__": _from_ufunc,
             "__getitem__": _subscript,
         },
         Function: {"train": shortcuts.train, "test": shortcuts.test},

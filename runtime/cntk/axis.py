@@ -47,8 +47,8 @@ class Axis:
     def is_sequence_axis(self) -> bool:
         return self.node.kind == AxisKind.SEQUENCE
 
-    @property
     def is_dynamic_axis(self) -> bool:
+        """A method, as in CNTK, unlike the properties around it."""
         return self.is_batch_axis or self.is_sequence_axis
 
     @property

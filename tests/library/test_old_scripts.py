@@ -115,3 +115,21 @@ def test_the_private_helpers_of_learners_can_be_imported_but_say_what_to_use():
 
 def test_a_cloned_value_gives_its_device_when_called():
     assert C.Value(np.ones((1, 1), np.float32)).deep_clone().device() == C.cpu()
+
+
+def test_numpys_arithmetic_builds_ops():
+    x, data = C.input_variable(2), np.float32([[1, -3]])
+    model = np.add(np.square(np.subtract(1, x)), np.multiply(np.abs(x), np.negative(x))) + np.float32([1, 2]) * x
+    np.testing.assert_array_equal(model.eval(data), [[0, 19]])
+    with pytest.raises(TypeError):
+        np.log(x)
+
+
+def test_a_learner_counts_and_an_axis_tells_its_kind_with_methods():
+    weight = C.parameter(1)
+    learner = C.sgd([weight], 1)
+    learner.update({weight: np.ones(1, np.float32)}, 4)
+    assert (learner.total_number_of_samples_seen(), learner.total_number_of_minibatches_seen()) == (4, 1)
+    assert learner.total_number_of_sweeps_seen() == 0
+    assert C.data_parallel_distributed_learner(learner).parameters() == (weight,)
+    assert [axis.is_dynamic_axis() for axis in (C.Axis.default_batch_axis(), C.Axis(0))] == [True, False]

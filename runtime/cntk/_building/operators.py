@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 class Operators:
     """Arithmetic and indexing. These build ops, which in turn need this class, so `cntk._methods` fills them in."""
 
-    __array_ufunc__ = None  # Makes `array * variable` reach __rmul__.
-
     node: Any
     """The function or variable of the plain graph that this stands for."""
 
@@ -31,6 +29,7 @@ class Operators:
     __rpow__: ClassVar[Callable[[Any, Any], Function]]
     __abs__: ClassVar[Callable[[Any], Function]]
     __neg__: ClassVar[Callable[[Any], Function]]
+    __array_ufunc__: ClassVar[Callable[..., Any]]
     __getitem__: ClassVar[Callable[[Any, Any], Any]]
 
     def __iter__(self) -> Any:

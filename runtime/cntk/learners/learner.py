@@ -6,7 +6,7 @@ import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -68,6 +68,17 @@ class Progress:
         return (self.sweeps, self.samples, self.minibatches)[unit]
 
 
+# Whether these are methods or properties depends in CNTK on the kind of learner. Ours serve as both.
+class _Parameters(tuple[Variable, ...]):
+    def __call__(self) -> Self:
+        return self
+
+
+class _Count(int):
+    def __call__(self) -> int:
+        return int(self)
+
+
 class Learner:
     """Made by functions such as `sgd` and `adam`. To write one of your own, see `UserLearner` and `universal`."""
 
@@ -78,12 +89,18 @@ class Learner:
         self.progress_made = Progress(rate)
 
     @property
-    def parameters(self) -> tuple[Variable, ...]:
-        return tuple(map(Variable.of, self.graph_parameters))
+    def parameters(self) -> _Parameters:
+        return _Parameters(map(Variable.of, self.graph_parameters))
 
     @property
-    def total_number_of_samples_seen(self) -> int:
-        return self.progress_made.samples
+    def total_number_of_samples_seen(self) -> _Count:
+        return _Count(self.progress_made.samples)
+
+    def total_number_of_minibatches_seen(self) -> int:
+        return self.progress_made.minibatches
+
+    def total_number_of_sweeps_seen(self) -> int:
+        return self.progress_made.sweeps
 
     def learning_rate(self) -> float:
         """The schedule's value for the next minibatch."""
@@ -132,13 +149,6 @@ class Learner:
             progress.samples, progress.minibatches, progress.sweeps = counts
 
 
-class _Parameters(tuple[Variable, ...]):
-    """CNTK's UserLearner has the method `parameters()` where other learners have a tuple. This serves as both."""
-
-    def __call__(self) -> tuple[Variable, ...]:
-        return self
-
-
 class UserLearner(Learner):
     """The base of a learner whose `update(gradient_values, training_sample_count, sweep_end)` is Python code.
 
@@ -149,10 +159,6 @@ class UserLearner(Learner):
     def __init__(self, parameters: Iterable[Any], lr_schedule: Values, as_numpy: bool = True) -> None:
         super().__init__(parameters, learning_parameter_schedule(lr_schedule))
         self.as_numpy = as_numpy
-
-    @property
-    def parameters(self) -> _Parameters:
-        return _Parameters(super().parameters)
 
     def learning_rate(self) -> float:
         return self.progress_made.rate.values[0]
