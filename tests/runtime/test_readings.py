@@ -165,6 +165,11 @@ PADDED = np.arange(12.0).reshape(2, 3, 2)
         (FRAMES, {"sizes": [3, 4]}),
         (FRAMES, {"offsets": [0, 3, 7]}),
         (FRAMES, {"starts": [0, 3]}),
+        (FRAMES, {"splits": [3]}),
+        (FRAMES, {"engine_id": [4, 4, 4, 1, 1, 1, 1]}),
+        (FRAMES, {"patient": [7.0, 7, 8, 8, 8, 9, 9]}),
+        (FRAMES, {"cycle": [1, 2, 3, 1, 2, 3, 4]}),
+        (FRAMES, {"done": [0, 0, 1, 0, 0, 0, 1]}),
     ],
 )
 def test_lengths_under_another_name_are_not_passed_over(tmp_path, x, others):
@@ -182,6 +187,7 @@ def test_lengths_under_another_name_are_not_passed_over(tmp_path, x, others):
         (PADDED, {"trainY": [1, 2], "sample_weight": [1.0, 1.0], "ids": [1, 2], "tags": [[0, 0, 1], [0, 1, 1]]}),
         (FRAMES, {"mean": [0.0, 1.0], "seq_id": [3] * 7, "starts": [1, 0, 0, 0, 0, 0, 0]}),
         (FRAMES, {"time": np.arange(7), "count": 7, "nothing": []}),
+        (FRAMES, {"labels": [0, 0, 0, 1, 1, 2, 2], "word_ids": [5, 2, 2, 5, 1, 9, 3], "rain": [0, 1, 0, 0, 1, 1, 0]}),
     ],
 )
 def test_other_arrays_do_no_harm(tmp_path, x, others):

@@ -1,4 +1,5 @@
 import tracemalloc
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -83,6 +84,13 @@ def test_short_samples_can_be_filled_up():
     assert block.dense(block.fields_of("x", 3), "x", 2, "float32", pad=True).tolist() == [[1, 0], [0, 0], [2, 3]]
     with pytest.raises(DataError, match="line 3: stream 'x' has 2 values"):
         block.dense(block.fields_of("x", 3), "x", 1, "float32", pad=True)
+
+
+@pytest.mark.parametrize("name", ["Sl", "1S", "s1"])
+def test_one_slip_in_a_short_name_loses_no_frame_of_a_second_axis(read, name):
+    entries = [replace(entry(stream, "sequence", (1,)), axis=stream) for stream in ("S0", "S1")]
+    with pytest.raises(DataError, match=f"line 2: the line has no stream 'S1', but '{name}'"):
+        read(f"0 |S0 1 |S1 2\n0 |S0 3 |{name} 4\n", entries)
 
 
 def test_aliases_and_shapes(read):

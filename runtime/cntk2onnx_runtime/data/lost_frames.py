@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from difflib import SequenceMatcher
+from operator import ne
 
 import numpy as np
 
@@ -57,5 +58,8 @@ def _marked(places: Array, size: int) -> Array:
 def _are_alike(name: str, stream: str) -> bool:
     name, stream = name.casefold(), stream.casefold()
     if name.startswith(stream) or stream.startswith(name):
+        return True
+    # One wrong or swapped letter is a large share of a short name, such as S1.
+    if len(name) == len(stream) > 1 and (sum(map(ne, name, stream)) == 1 or sorted(name) == sorted(stream)):
         return True
     return SequenceMatcher(None, name, stream).ratio() >= _LEAST_LIKENESS
