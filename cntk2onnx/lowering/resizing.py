@@ -10,9 +10,24 @@ from itertools import accumulate
 from cntk2onnx.errors import GraphError
 from cntk2onnx.lowering.idioms import RESHAPE_BATCH, RESHAPE_WITH_BATCH
 from cntk2onnx.lowering.ops.operand import Operand
+from cntk2onnx.lowering.ops.pooling import UNKNOWN_SHAPE
 from cntk2onnx.lowering.selection import Selection
 from cntk2onnx.lowering.steps import Step
 from cntk2onnx.lowering.translation import Translation
+
+_GLOBAL_POOLING = ("GlobalAveragePooling", "GlobalMaxPooling")
+
+
+def with_global_windows(selection: Selection) -> Selection:
+    """CNTK saves a global pooling layer with the window that the saved size gave it. It must cover the new size."""
+    if all(x.shape is None or x.shape == shape for x, shape in selection.shapes.items()):
+        return selection
+    found = {}
+    for function, step in selection.steps().items():
+        block = getattr(selection.index.enclosing.get(function), "block", None)
+        if step.op == "Pooling" and block and block.op_name in _GLOBAL_POOLING:
+            found[function] = replace(step, attributes={**step.attributes, "poolingWindowShape": UNKNOWN_SHAPE})
+    return replace(selection, replaced={**selection.replaced, **found})
 
 
 def check_other_sizes(selection: Selection, translate: Callable[[Selection], Translation]) -> None:

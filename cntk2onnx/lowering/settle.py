@@ -11,16 +11,17 @@ from cntk2onnx.errors import Error, GraphError
 from cntk2onnx.graph.axis import DEFAULT_SEQUENCE_AXIS
 from cntk2onnx.graph.model import GraphVariable, Kind
 from cntk2onnx.lowering import keras
+from cntk2onnx.lowering.idioms import RESHAPE_BATCH
 from cntk2onnx.lowering.ops import user
 from cntk2onnx.lowering.ops.operand import AxesDiffer
-from cntk2onnx.lowering.resizing import check_other_sizes
+from cntk2onnx.lowering.resizing import check_other_sizes, with_global_windows
 from cntk2onnx.lowering.selection import Selection
 from cntk2onnx.lowering.streaming import carrying_steps
 from cntk2onnx.lowering.translation import Translation
 
 
 def settle(selection: Selection) -> Selection:
-    selection = _with_open_axes(with_batch_reshapes(selection))
+    selection = _with_open_axes(with_global_windows(with_batch_reshapes(selection)))
     check_other_sizes(selection, _trial)
     _check_batch_reshapes(selection)
     selection = _without_dead_branches(selection)
@@ -44,7 +45,8 @@ def with_batch_reshapes(selection: Selection) -> Selection:
 
 def _check_batch_reshapes(selection: Selection) -> None:
     """Shapes that were worked out from their neighbours hold only if the ops accept them."""
-    worked_out = [f.uid for f, step in selection.replaced.items() if "newShape" not in step.attributes]
+    reshapes = (step for step in selection.replaced.values() if step.op == RESHAPE_BATCH)
+    worked_out = [step.function.uid for step in reshapes if "newShape" not in step.attributes]
     if not worked_out:
         return
     try:

@@ -36,3 +36,14 @@ def test_a_free_size_of_one_broadcasts_in_the_gradient_too(other, cells, slopes)
     }
     found = C.Session(C.convert(product, gradients=["a"])).run(data)
     np.testing.assert_array_equal(found["a_gradient"], [slopes])
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 5), (2, 2, 3)])
+@pytest.mark.parametrize(("kind", "reduce"), [("Average", np.mean), ("Max", np.max)])
+def test_global_pooling_covers_another_size_than_was_saved(kind, reduce, shape):
+    inner, x = C.placeholder(), C.input_variable((2, 4, 4), name="x")
+    saved = C.pooling(inner, C.MAX_POOLING if kind == "Max" else C.AVG_POOLING, (4, 4))  # As CNTK's files have it.
+    y = C.as_block(saved, [(inner, x)], f"Global{kind}Pooling", "y")
+    images = np.random.default_rng(0).normal(size=(3, *shape)).astype(np.float32)
+    found = C.Session(C.convert(y, shapes={"x": shape})).run({"x": images})["y"]
+    np.testing.assert_allclose(found, reduce(images, (2, 3), keepdims=True), atol=1e-6)

@@ -15,7 +15,7 @@ from cntk2onnx.lowering.ops.operand import Operand, full_rows
 from cntk2onnx.lowering.ops.registry import cntk_op
 
 MAX, AVERAGE = range(2)
-_UNKNOWN_SHAPE = (-2,)
+UNKNOWN_SHAPE = (-2,)
 
 
 def pool_axes(call: Call, rank: int) -> list[Sliding]:
@@ -24,7 +24,7 @@ def pool_axes(call: Call, rank: int) -> list[Sliding]:
 
 
 def is_global(call: Call) -> bool:
-    return tuple(call["poolingWindowShape"]) == _UNKNOWN_SHAPE
+    return tuple(call["poolingWindowShape"]) == UNKNOWN_SHAPE
 
 
 @cntk_op("Pooling")
