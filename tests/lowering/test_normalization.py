@@ -56,6 +56,13 @@ def test_training_uses_the_batch_and_updates_the_stored_statistics(time_constant
     assert state.get("seen") == (None if seen is None else seen + 4)
 
 
+def test_a_portable_file_trains_too():
+    y = normalization(fed("x", (2, 2, 3)), 100)
+    session = Session(convert(y.owner, training=True, target="portable"))
+    np.testing.assert_allclose(session.run({"x": IMAGES})["y"], normalized(BATCH_MEAN, BATCH_VARIANCE), rtol=1e-5)
+    np.testing.assert_allclose(session.save_state()["mean"], MEAN - math.expm1(-0.4) * (BATCH_MEAN - MEAN), rtol=1e-5)
+
+
 def test_infinite_time_constants_freeze_the_layer():
     y, state = train(normalization(fed("x", (2, 2, 3)), 7, math.inf, math.inf), IMAGES)
     np.testing.assert_allclose(y, normalized(MEAN, VARIANCE), rtol=1e-5)

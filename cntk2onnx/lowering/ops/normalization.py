@@ -77,6 +77,7 @@ def _new_weight(time_constant: float, batch: Node, seen: Node) -> Node:
         return batch / (batch + seen)
     if time_constant == 0:
         return core.constant(1, batch.dtype)
-    # In float32, 1 - exp(-x) would lose most of its digits to a long time constant.
-    decayed = 1 - core.exp(core.cast(batch, core.FLOAT64) / -time_constant)
+    # In float32, 1 - exp(-x) would lose most of its digits to a long time constant. The outer minus shows a
+    # portable export that the exponential cannot overflow.
+    decayed = 1 - core.exp(-(core.cast(batch, core.FLOAT64) / time_constant))
     return core.where(core.equal(seen, 0), 1, core.cast(decayed, batch.dtype))
