@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from cntk2onnx.cli._data import add_stream_flag
+from cntk2onnx.cli._data import add_stream_flag, stream_aliases
 from cntk2onnx.errors import Error
 
 if TYPE_CHECKING:
+    import onnx
+
     from cntk2onnx.export.options import Options
 
 T = TypeVar("T")
@@ -116,6 +118,15 @@ def export_options(arguments: argparse.Namespace) -> Options:
         training=arguments.training,
         quantize=getattr(arguments, "quantize", None),
     )
+
+
+def quantized(model: onnx.ModelProto, options: Options, arguments: argparse.Namespace) -> onnx.ModelProto:
+    """The float export as the quantization flags want it."""
+    if not options.quantize:
+        return model
+    from cntk2onnx.quantize import quantize
+
+    return quantize(model, options.resolved_target(), arguments.calibrate, stream_aliases(arguments))[0]
 
 
 def add_tolerance_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cntk2onnx.cli._data import stream_aliases
-from cntk2onnx.cli._options import add_export_flags, add_quantization_flags, add_tolerance_flags, export_options
+from cntk2onnx.cli._options import (
+    add_export_flags,
+    add_quantization_flags,
+    add_tolerance_flags,
+    export_options,
+    quantized,
+)
 from cntk2onnx.cli._plugins import add_plugin_flag
 from cntk2onnx.cli._terminal import printable, tell
 from cntk2onnx.errors import Error
@@ -82,12 +88,8 @@ def _export_case(folder: Path, destination: Path, options: Options, arguments: a
         if not exact:
             raise Error("all its outputs are random")
         options = replace(options, outputs=exact)
-    model = export(read_model(case.model), options).model
-    if options.quantize:
-        from cntk2onnx.quantize import quantize
-
-        model = quantize(model, options.resolved_target(), arguments.calibrate, stream_aliases(arguments))[0]
+    model = quantized(export(read_model(case.model), options).model, options, arguments)
     signature = Signature.of(model)
-    sets = list(tensor_sets(case, signature))
+    sets = list(tensor_sets(case, model))
     rtol = _QUANTIZED_RTOL.get(arguments.quantize) if arguments.rtol is None else arguments.rtol
     write_test(destination, model, sets, tolerances(case, signature, Tolerance(rtol, arguments.atol)))

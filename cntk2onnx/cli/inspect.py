@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from cntk2onnx.cli._data import stream_aliases
 from cntk2onnx.cli._interface import describe_interface, dropped_lines, dropped_names, interface_table, shape_text
-from cntk2onnx.cli._options import add_export_flags, export_options
+from cntk2onnx.cli._options import add_export_flags, add_quantization_flags, export_options, quantized
 from cntk2onnx.cli._plugins import add_plugin_flag
 from cntk2onnx.cli._terminal import printable, table
 from cntk2onnx.errors import Error
@@ -23,14 +24,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a CNTK model, or an ONNX file")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     add_export_flags(parser)
+    add_quantization_flags(parser)
     add_plugin_flag(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     import json
 
+    from cntk2onnx.api import check_quantization
     from cntk2onnx.formats.load import is_onnx
 
+    check_quantization(arguments.quantize, arguments.calibrate, stream_aliases(arguments))
     report = _onnx_report(arguments) if is_onnx(arguments.model) else _cntk_report(arguments)
     print(json.dumps(report, indent=2) if arguments.json else "\n\n".join(_sections(report)))
     return 0
@@ -64,7 +68,7 @@ def _cntk_report(arguments: argparse.Namespace) -> Report:
     report = summarize(root, options.shapes) | {"onnx": None, "dropped": None, "error": None}
     try:
         exported = export(root, options)
-        report["onnx"] = _describe_onnx(exported.model)
+        report["onnx"] = _describe_onnx(quantized(exported.model, options, arguments))
         report["dropped"] = dropped_names(exported.roles)
     except Error as error:
         report["error"] = str(error)

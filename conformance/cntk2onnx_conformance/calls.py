@@ -10,6 +10,7 @@ import numpy as np
 from cntk2onnx_conformance.cases import Case, Feed
 from cntk2onnx_conformance.values import RecordedValue, with_role
 from cntk2onnx_runtime import DataError, Entry, Signature
+from cntk2onnx_runtime.grouping import chunk_length
 from cntk2onnx_runtime.independence import given_by_caller
 from cntk2onnx_runtime.sparse import Array
 
@@ -58,11 +59,14 @@ def _selections(feed: Feed, signature: Signature) -> list[Array | None]:
     limited = [
         (entry.sequence_length, value.lengths)
         for entry, value in zip(entries, values, strict=True)
-        if entry.layout == "uniform" and value.lengths is not None
+        if (entry.layout == "uniform" or entry.sequence_length) and value.lengths is not None
     ]
+    chunk = chunk_length(signature)
     by_lengths: dict[tuple[int, ...], list[int]] = {}
     for sample in range(count):
-        if all(fixed in (None, lengths[sample]) for fixed, lengths in limited):
+        if all(
+            lengths[sample] % chunk == 0 if chunk else fixed in (None, lengths[sample]) for fixed, lengths in limited
+        ):
             by_lengths.setdefault(tuple(lengths[sample] for _, lengths in limited), []).append(sample)
     if list(map(len, by_lengths.values())) == [count] and signature.batch_size in (None, count):
         return [None]

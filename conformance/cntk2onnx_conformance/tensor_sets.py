@@ -3,33 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
+import onnx
 
 from cntk2onnx_conformance.calls import calls
 from cntk2onnx_conformance.cases import Case
 from cntk2onnx_conformance.comparison import Tolerance
 from cntk2onnx_conformance.values import RecordedValue, with_role
-from cntk2onnx_runtime import DataError, Entry, Signature
+from cntk2onnx_runtime import DataError, Entry, OrtBackend, Signature
 from cntk2onnx_runtime.errors import quoted
+from cntk2onnx_runtime.grouping import chunk_length
+from cntk2onnx_runtime.independence import given_by_caller
 from cntk2onnx_runtime.inputs import Input
 from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import pad
 
 
-def tensor_sets(case: Case, signature: Signature) -> Iterator[dict[str, Array]]:
+def tensor_sets(case: Case, model: onnx.ModelProto) -> Iterator[dict[str, Array]]:
     """For each call that the recorded batches make, the inputs and CNTK's outputs by their ONNX names."""
-    if carried := with_role(signature.outputs, "state", "rng"):
+    signature = Signature.of(model)
+    if carried := [entry for entry in signature.outputs if entry.is_carried and not entry.recurrent]:
         raise DataError(f"the file also returns the state {carried[0].name!r}, which CNTK does not record")
     keys = _keys(case, signature)
+    stream = OrtBackend(model) if signature.streaming else None
     for call in calls(case, signature):
-        tensors: dict[str, Array] = {}
+        fed: dict[str, Array] = {}
+        expected: dict[str, Array] = {}
         inputs = call.inputs()
-        for entry in signature.inputs:
-            Input(entry).encode(inputs[entry.name].as_input(entry, padding=0), tensors)
-        for entry, key in zip(signature.outputs, keys, strict=True):
-            tensors |= _output_tensors(entry, call.expected(entry, key))
-        yield tensors
+        for entry in given_by_caller(signature.inputs):
+            Input(replace(entry, sequence_length=None)).encode(inputs[entry.name].as_input(entry, padding=0), fed)
+        for entry, key in zip(with_role(signature.outputs, "value"), keys, strict=True):
+            expected |= _output_tensors(entry, call.expected(entry, key))
+        yield from _in_chunks(stream, fed, expected) if stream else [fed | expected]
+
+
+def _in_chunks(stream: OrtBackend, fed: dict[str, Array], expected: dict[str, Array]) -> Iterator[dict[str, Array]]:
+    """The calls of a stream. CNTK records no state, and no summary before the last frame: those are ONNX Runtime's."""
+    signature, chunk = stream.signature, chunk_length(stream.signature)
+    ends = (*signature.inputs, *signature.outputs)
+    sequences = [name for entry in ends if entry.layout == "uniform" for name in entry.tensors.values()]
+    batch, time = _batch_of(signature, fed), fed[sequences[0]].shape[1] if chunk else 1
+    state = {
+        name: np.zeros((batch, *(size or 0 for size in entry.shape)), entry.dtype)
+        for entry in signature.inputs
+        if entry.recurrent and (name := entry.tensors["values"]) in stream.required_inputs
+    }
+    for start in range(0, time, chunk or time):
+        part = {name: (fed | expected)[name][:, start : start + chunk] for name in sequences} if chunk else {}
+        given = {name: part.get(name, whole) for name, whole in fed.items()} | state
+        results = stream.run(given)
+        yield given | results | (expected if start + (chunk or time) == time else {}) | part
+        state = {name: results[output] for name, output in signature.links(recurrent=True).items()}
+
+
+def _batch_of(signature: Signature, fed: dict[str, Array]) -> int:
+    batched = (entry for entry in given_by_caller(signature.inputs) if entry.layout != "static")
+    return next((len(fed[name]) for entry in batched for name in entry.tensors.values()), 1)
 
 
 def tolerances(case: Case, signature: Signature, tolerance: Tolerance) -> dict[str, float]:
@@ -43,10 +74,11 @@ def tolerances(case: Case, signature: Signature, tolerance: Tolerance) -> dict[s
 def _keys(case: Case, signature: Signature) -> list[str]:
     """The recorded array of each output. A prediction that was saved only inside its loss is an inner node."""
     keys = {variable.id: variable.key for variable in case.nodes + case.outputs if not variable.random}
-    if missing := [entry.name for entry in signature.outputs if entry.id not in keys]:
+    outputs = with_role(signature.outputs, "value")
+    if missing := [entry.name for entry in outputs if entry.id not in keys]:
         recorded = quoted(variable.name or variable.id for variable in case.outputs if not variable.random)
         raise DataError(f"it has no values for the output {quoted(missing)}; its outputs are {recorded}")
-    return [keys[entry.id] for entry in signature.outputs]
+    return [keys[entry.id] for entry in outputs]
 
 
 def _output_tensors(entry: Entry, value: RecordedValue) -> dict[str, Array]:

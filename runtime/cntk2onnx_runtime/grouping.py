@@ -25,6 +25,12 @@ def has_uniform_layout(signature: Signature) -> bool:
     return any(entry.layout == "uniform" for entry in (*signature.inputs, *signature.outputs))
 
 
+def chunk_length(signature: Signature) -> int | None:
+    """For a portable stream of one axis and a fixed length, that length. Any multiple of it runs in several calls."""
+    lengths = {entry.axis: entry.sequence_length for entry in signature.inputs if entry.layout == "uniform"}
+    return lengths.popitem()[1] if signature.streaming and len(lengths) == 1 else None
+
+
 def needs_grouping(backend: Backend, signature: Signature) -> bool:
     """A portable stream with no sequence input has nothing to group, but its state has to be started all the same."""
     required = backend.required_inputs if isinstance(backend, OrtBackend) else ()
@@ -44,8 +50,7 @@ class GroupingBackend:
         self._batched = [entry for entry in file.inputs if entry.layout in ("batch", "uniform")]
         self._recurrent = file.links(recurrent=True)
         self._carried = self._recurrent | file.links(recurrent=False)
-        steps = [entry.sequence_length for entry in self._axes.values()]
-        self._step = steps[0] if file.streaming and len(steps) == 1 else None
+        self._step = chunk_length(file)
         self._assigns = any(entry.role == "state" and not entry.recurrent for entry in file.inputs)
         has_frames = any(entry.layout == "frames" for entry in file.inputs)
         can_split = has_uniform_layout(file) and not (file.mixes_batch or self._assigns or has_frames)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 
 from cntk2onnx import Session
@@ -21,3 +23,13 @@ def test_nothing_is_written_when_the_data_is_missing(cli, tagger):
     status, _, err = cli("convert", tagger, "--quantize", "int8", "--calibrate", tagger.with_name("absent.npy"))
     assert status == 2 and "absent.npy" in err
     assert list(tagger.parent.iterdir()) == [tagger]
+
+
+def test_inspect_describes_the_quantized_file(cli, save):
+    model = save(times(fed("x", (64,)), np.eye(64)[::-1], "y"))
+    assert cli("convert", model, "--quantize", "int8")[0] == 0
+    planned, written = (
+        json.loads(cli("inspect", *arguments, "--json")[1])["onnx"]
+        for arguments in [(model, "--quantize", "int8"), (model.with_suffix(".onnx"),)]
+    )
+    assert planned == written != json.loads(cli("inspect", model, "--json")[1])["onnx"]

@@ -50,6 +50,8 @@ def test_exported_cases_pass_on_plain_onnx_runtime(tmp_path, case, sequences):
         "--target portable",
         "--opset 12 --batch-size 2 --ids words",
         "--quantize float16",
+        "--streaming",
+        "--streaming --target portable",
     ],
 )
 def test_the_file_is_the_one_that_convert_writes(tmp_path, flags):
@@ -63,6 +65,20 @@ def test_a_fixed_length_takes_the_sequences_of_that_length(tmp_path, capsys):
     assert export_and_run(case, tmp_path / "test", "--all-outputs --target portable --sequence-length 4") == [1]
     assert main(["export-cases", str(case), "-o", str(tmp_path / "none"), "--opset=15", "--sequence-length=99"]) == 2
     assert "no batch or sequence of a size that the file takes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sequences", ["padded", "packed"])
+def test_a_fixed_length_does_so_for_every_target(tmp_path, sequences):
+    case = CASES / "sequences" / "time-slice-head"
+    assert export_and_run(case, tmp_path / "test", f"--all-outputs --sequences {sequences} --sequence-length 4")
+    assert main(["verify", str(tmp_path / "test" / "model.onnx"), str(case)]) == 0
+
+
+def test_a_file_of_one_step_is_checked_on_every_recorded_frame(tmp_path):
+    sizes = export_and_run(EXAMPLE, tmp_path / "test", "--target portable --streaming --sequence-length 1")
+    recorded = np.load(EXAMPLE / "data.npz")
+    assert sum(sizes) == sum(len(recorded[key]) for key in recorded if key.endswith("/input/0"))
+    assert main(["verify", str(tmp_path / "test" / "model.onnx"), str(EXAMPLE)]) == 0
 
 
 def test_a_length_that_depends_on_the_data_is_recorded_for_each_sample(tmp_path):
