@@ -90,6 +90,6 @@ def _export_case(folder: Path, destination: Path, options: Options, arguments: a
         options = replace(options, outputs=exact)
     model = quantized(export(read_model(case.model), options).model, options, arguments)
     signature = Signature.of(model)
-    sets = list(tensor_sets(case, model))
+    sets = list(tensor_sets(case, model, signature))
     rtol = _QUANTIZED_RTOL.get(arguments.quantize) if arguments.rtol is None else arguments.rtol
     write_test(destination, model, sets, tolerances(case, signature, Tolerance(rtol, arguments.atol)))

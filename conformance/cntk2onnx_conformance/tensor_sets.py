@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import onnx
 
 from cntk2onnx_conformance.calls import calls
 from cntk2onnx_conformance.cases import Case
 from cntk2onnx_conformance.comparison import Tolerance
 from cntk2onnx_conformance.values import RecordedValue, with_role
 from cntk2onnx_runtime import DataError, Entry, OrtBackend, Signature
+from cntk2onnx_runtime.backend import Model
 from cntk2onnx_runtime.errors import quoted
 from cntk2onnx_runtime.grouping import chunk_length
 from cntk2onnx_runtime.independence import given_by_caller
@@ -21,9 +21,8 @@ from cntk2onnx_runtime.sparse import Array
 from cntk2onnx_runtime.values import pad
 
 
-def tensor_sets(case: Case, model: onnx.ModelProto) -> Iterator[dict[str, Array]]:
+def tensor_sets(case: Case, model: Model, signature: Signature) -> Iterator[dict[str, Array]]:
     """For each call that the recorded batches make, the inputs and CNTK's outputs by their ONNX names."""
-    signature = Signature.of(model)
     if carried := [entry for entry in signature.outputs if entry.is_carried and not entry.recurrent]:
         raise DataError(f"the file also returns the state {carried[0].name!r}, which CNTK does not record")
     keys = _keys(case, signature)
