@@ -31,6 +31,8 @@ _HINTS = (
     ),
     (Hint.ERROR, re.compile(r"metrics?|cost")),
 )
+_ANOMALY_WORD = re.compile(r"recon(struction)?|anomaly|novelty|outlier")
+"""An autoencoder's anomaly score is often called its reconstruction loss."""
 _LABEL_WORD = re.compile(r"labels?|targets?|truth|true|gt|y")
 
 
@@ -38,7 +40,8 @@ def hint_of(output: GraphVariable) -> Hint:
     if Tag.OUTPUT in output.tags:
         return Hint.ERROR if Tag.CRITERION in output.tags else Hint.PREDICTION
     words = _words(output.name)
-    return next((hint for hint, pattern in _HINTS if any(map(pattern.fullmatch, words))), Hint.NONE)
+    hint = next((hint for hint, pattern in _HINTS if any(map(pattern.fullmatch, words))), Hint.NONE)
+    return Hint.ERROR if hint == Hint.LOSS and any(map(_ANOMALY_WORD.fullmatch, words)) else hint
 
 
 def is_called_label(variable: GraphVariable) -> bool:

@@ -178,6 +178,7 @@ PREDICTIONS = {
     "anomaly score alone": [node("Sqrt", squared_error(z, x))],
     "anomaly score of an input called y": [squared_error(dense(y), y)],
     "reconstruction error": [z, squared_error(z, x, "reconstruction_error")],
+    "reconstruction loss": [squares(z, x, "reconstruction_loss")],
     "reconstruction by cross entropy": [block("BinaryCrossEntropy", product, z, x)],
     "anomaly flag": [node("Greater", squared_error(z, x), one, name="loss_is_high")],
     "match": [node("Less", squared_error(z, y), one)],
