@@ -76,6 +76,13 @@ def test_only_the_stateful_layer_goes_on_from_call_to_call():
     np.testing.assert_allclose(only(stream.feed({"x": x[0]})), y[0], atol=1e-5)
 
 
+@pytest.mark.parametrize(("state", "mixes"), [([[1, 2], [1, 2]], False), ([[1, 2], [3, 4]], True)])
+def test_stored_rows_tie_a_sample_to_its_place_in_the_batch_only_if_they_differ(state, mixes):
+    session = Session(convert(node("Plus", fed("x", (2,)), node("ToBatch", stored(state))).owner))
+    assert only(session.run({"x": np.float32([[10, 10], [20, 20]])})).tolist() == np.add(state, [[10], [20]]).tolist()
+    assert session.signature.mixes_batch is mixes
+
+
 def test_a_stateful_model_takes_only_its_own_batch_size():
     path, x, _ = recorded("stateful")
     with pytest.raises(InputError, match="exported for a batch of 2"):

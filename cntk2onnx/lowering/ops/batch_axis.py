@@ -17,7 +17,9 @@ def to_batch(call: Call, x: Operand) -> Operand:
     """Makes the first axis of a static value the batch axis."""
     if x.layout is not None or x.rank == 0:
         raise GraphError("the operand must have a static axis and no dynamic ones")
-    call.context.mixes_batch = True
+    # Equal stored rows, such as the state of a Keras layer that was reset, treat each place in the batch alike.
+    rows = x.only_row().array
+    call.context.mixes_batch |= rows is None or bool((rows != rows[:1]).any())
     return Operand.of(x.only_row(), Layout(x.shape[0]))
 
 
