@@ -1,6 +1,6 @@
 """Serve a CNTK or ONNX model over HTTP, with the Open Inference Protocol v2.
 
-A CNTK model is converted first, and takes the options of convert.
+A CNTK model is converted first, and takes the options of convert except --quantize.
 """
 
 from __future__ import annotations
