@@ -79,6 +79,12 @@ class UserFunction(Operators):
     def output(self) -> Variable:
         return user_function(self).output
 
+    def __getattr__(self, name: str) -> Any:
+        """The type of the output. These are no properties, so that a subclass can have a `shape` of its own."""
+        if name not in ("shape", "dtype", "dynamic_axes"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.output, name)
+
     @property
     def op_name(self) -> str:
         return self._op_name()

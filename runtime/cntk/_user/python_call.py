@@ -199,9 +199,11 @@ def _checked(what: str, value: Any, level: Level, shape: tuple[int, ...], dtype:
 
 
 def _with_row_axis(array: Array, level: Level, shape: tuple[int, ...]) -> Array:
-    """A lone sample is one row, and in a batch each sample may be wrapped as a sequence of one frame."""
+    """A lone sample is one row. A sample, or a static value, may also come wrapped in an axis of size 1."""
     if level == Level.FRAME and shape == (1,) and array.ndim == 1:
         return array[:, None]
+    if level == Level.STATIC and array.ndim == len(shape) + 1 and len(array) == 1:
+        return array.squeeze(0)
     if level and array.ndim == len(shape):
         return array[None]
     if level == Level.SAMPLE and array.ndim == len(shape) + 2 and array.shape[1] == 1:

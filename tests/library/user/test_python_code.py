@@ -151,6 +151,12 @@ def test_a_lone_sequence_and_frames_of_one_number_may_lack_an_axis():
     assert_sequences(firsts.eval(SEQUENCES), [frames[:, :1] for frames in SEQUENCES])
 
 
+def test_a_static_result_may_come_as_a_batch_of_one_and_an_instance_has_its_shape():
+    function = Custom(C.constant([1, 2]), lambda x: x[None])
+    assert function.shape == (2,)
+    assert C.user_function(function).eval().tolist() == [1, 2]
+
+
 def test_gradients_must_exist_and_fit():
     with pytest.raises(C.UnsupportedError, match="does not define backward"):
         C.user_function(Custom(sequence(), list)).grad(SEQUENCES)
