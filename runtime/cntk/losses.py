@@ -8,7 +8,16 @@ import numpy as np
 
 from cntk import ops
 from cntk._building.function import Function
-from cntk._building.primitives import Tensor, alike, binary, block, known_shape, on_same_axes, primitive
+from cntk._building.primitives import (
+    Tensor,
+    alike,
+    binary,
+    block,
+    known_shape,
+    on_same_axes,
+    primitive,
+    scores_and_labels,
+)
 from cntk._missing import lattice_sequence_with_softmax
 from cntk.axis import AxisLike, plain_axis
 from cntk.initializer import glorot_normal
@@ -55,14 +64,14 @@ def cross_entropy_with_softmax(
     output_vector: Tensor, target_vector: Tensor, axis: AxisLike = -1, name: str = ""
 ) -> Function:
     """The cross entropy of softmax(output_vector) with a target distribution."""
+    op, is_last = "CrossEntropyWithSoftmax", plain_axis(axis) == plain_axis(-1)
 
     def inside(z: Variable, y: Variable) -> Function:
-        is_last = plain_axis(axis) == plain_axis(-1)
         return reduce_axis("LogSum", z, axis) - (
             ops.times_transpose(z, y) if is_last else reduce_axis("Sum", y * z, axis)
         )
 
-    return block("CrossEntropyWithSoftmax", inside, *on_same_axes(output_vector, target_vector), name=name)
+    return block(op, inside, *scores_and_labels(op, output_vector, target_vector, is_last), name=name)
 
 
 def squared_error(output: Tensor, target: Tensor, name: str = "") -> Function:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cntk import ops
 from cntk._building.function import Function
-from cntk._building.primitives import Tensor, alike, block, on_same_axes, primitive
+from cntk._building.primitives import Tensor, alike, block, primitive, scores_and_labels
 from cntk.axis import AxisLike, plain_axis
 from cntk.ops.reductions import reduce_axis
 from cntk.variables import Variable
@@ -19,7 +19,8 @@ def classification_error(
     output_vector: Tensor, target_vector: Tensor, axis: AxisLike = -1, topN: int = 1, name: str = ""
 ) -> Function:
     """1 for each sample whose highest score is not at its label. With `topN` above 1, the misses of the batch."""
-    inputs, is_last = on_same_axes(output_vector, target_vector), plain_axis(axis) == plain_axis(-1)
+    is_last = plain_axis(axis) == plain_axis(-1)
+    inputs = scores_and_labels("ClassificationError", output_vector, target_vector, is_last and topN == 1)
     if topN < 1 or (topN > 1 and not is_last):
         raise GraphError(f"ClassificationError: topN is 1, or along the last axis more, but not {topN}")
     if topN > 1:

@@ -35,6 +35,7 @@ DATA_TYPES = (None, np.float32, np.float64, np.uint8, np.float16)
 DEFAULT_DTYPE: Any = default_override_or(np.float32)
 _BATCH = (Axis.default_batch_axis(),)
 _SEQUENCES = Axis.default_input_variable_dynamic_axes()
+_SYMBOLS = dict(zip(_SEQUENCES, "#*", strict=True))
 
 
 def as_ints(values: ShapeLike) -> tuple[int, ...]:
@@ -201,7 +202,7 @@ class Variable(Operators):
 
     def __repr__(self) -> str:
         node = self._typed()
-        axes = "???" if node.dynamic_axes is None else ", ".join("#*"[: len(node.dynamic_axes)])
+        axes = "???" if node.dynamic_axes is None else ", ".join(_SYMBOLS.get(x, x.name) for x in self.dynamic_axes)
         sizes = ["???"] if node.shape is None else [{INFERRED: "?", FREE: "*"}.get(n, str(n)) for n in node.shape]
         return f"{node.kind.value.capitalize()}({node.name or node.uid!r}, [{axes}], [{' x '.join(sizes)}])"
 

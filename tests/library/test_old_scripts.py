@@ -133,3 +133,20 @@ def test_a_learner_counts_and_an_axis_tells_its_kind_with_methods():
     assert learner.total_number_of_sweeps_seen() == 0
     assert C.data_parallel_distributed_learner(learner).parameters() == (weight,)
     assert [axis.is_dynamic_axis() for axis in (C.Axis.default_batch_axis(), C.Axis(0))] == [True, False]
+
+
+@pytest.mark.parametrize(("l1", "expected"), [(0, [1.5, -2.5]), (0.5, [1.75, -2.75])])
+def test_a_negative_rate_climbs_the_gradient(l1, expected):
+    weight = C.parameter(init=np.float32([1, -3]))
+    C.sgd([weight], -0.5, l1_regularization_weight=l1).update({weight: np.ones(2, np.float32)}, 1)
+    assert weight.value.tolist() == expected
+
+
+@pytest.mark.parametrize("criterion", [C.cross_entropy_with_softmax, C.classification_error])
+def test_class_numbers_are_not_taken_for_one_hot_labels(criterion):
+    with pytest.raises(ValueError, match="one_hot makes such labels"):
+        criterion(C.input_variable(3), C.input_variable(1))
+
+
+def test_a_variable_shows_the_name_of_its_own_sequence_axis():
+    assert repr(C.sequence.input_variable(2, sequence_axis=C.Axis("q"), name="x")) == "Input('x', [#, q], [2])"

@@ -85,6 +85,20 @@ def on_same_axes(*values: Tensor, open_too: bool = False) -> list[Tensor]:
     ]
 
 
+def scores_and_labels(op: str, scores: Tensor, labels: Tensor, along_last_axis: bool) -> list[Tensor]:
+    """Labels that are class numbers would be broadcast, and give a criterion that runs but means nothing."""
+    variables = alike(scores, labels)
+    z, y = (x.node.shape for x in variables)
+    if along_last_axis and z is not None and y is not None:
+        fewer, more = sorted(shape[-1] if shape else 1 for shape in (z, y))
+        if 0 < fewer < more:
+            raise GraphError(
+                f"{op}: scores of shape {z} need labels whose last axis has the same size, not of shape {y}; "
+                "one_hot makes such labels from class numbers"
+            )
+    return on_same_axes(*variables)
+
+
 def block(
     op_name: str, inside: Callable[..., Any], *inputs: Tensor, name: str = "", attributes: Attributes = None
 ) -> Function:

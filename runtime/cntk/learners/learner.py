@@ -174,8 +174,9 @@ class UserLearner(Learner):
 
 
 def checked_rate(rate: Schedule) -> Schedule:
-    if not all(0 <= value < np.inf for value in rate.values):
-        raise Error(f"learning rates must be finite and not negative, but are {list(rate.values)}")
+    """A negative rate is allowed: scripts use one to climb a gradient."""
+    if not np.isfinite(rate.values).all():
+        raise Error(f"learning rates must be finite, but are {list(rate.values)}")
     return rate
 
 

@@ -194,7 +194,7 @@ def test_the_exported_step_goes_on_like_the_trainer():
         (lambda w: C.sgd([w, w], 0.1), "must not repeat"),
         (lambda w: C.sgd([C.constant(1)], 0.1), "only parameters"),
         (lambda w: C.sgd([C.parameter(1, dtype=np.float16)], 0.1), "float16"),
-        (lambda w: C.sgd([w], -0.1), "not negative"),
+        (lambda w: C.sgd([w], np.inf), "must be finite"),
         (lambda w: C.sgd([w], []), "a schedule is"),
         (lambda w: C.rmsprop([w], 0.1, 0.9, 0.5, 0.5, 1, 0.1), "1 < inc"),
         (lambda w: C.sgd([w], 0.1).update({w: np.ones(2)}, 1), r"gradient of the shape \(1,\)"),
