@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -154,9 +154,14 @@ def RNNStep(
 
 RNNUnit = RNNStep
 
-# Scripts that define layers of their own import these private names of CNTK's, as its examples do.
+# Scripts that define layers of their own import these helpers of CNTK's, as its examples do.
 _INFERRED = (InferredDimension,)
 _inject_name = named
+
+
+def UntestedBranchError(name: str) -> NoReturn:
+    """A function that raises, despite its name."""
+    raise NotImplementedError(f"the layer does not support {name}")
 
 
 def _initializer_for(init: Any, rank_params: dict[str, int] | None = None) -> Any:

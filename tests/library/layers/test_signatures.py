@@ -111,3 +111,8 @@ def test_layers_and_ops_know_their_names():
 def test_a_mistake_is_named(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_a_layer_written_after_cntks_own_can_refuse_an_option():
+    with pytest.raises(NotImplementedError, match="input_rank"):
+        C.layers.blocks.UntestedBranchError("input_rank")
