@@ -150,3 +150,18 @@ def test_class_numbers_are_not_taken_for_one_hot_labels(criterion):
 
 def test_a_variable_shows_the_name_of_its_own_sequence_axis():
     assert repr(C.sequence.input_variable(2, sequence_axis=C.Axis("q"), name="x")) == "Input('x', [#, q], [2])"
+
+
+@pytest.mark.parametrize(
+    ("make", "next_seed"),
+    [
+        (lambda weights: C.sgd(weights, 0.1), 1),
+        (lambda weights: C.sgd(weights, 0.1, gaussian_noise_injection_std_dev=0.1), 1),
+        (lambda weights: C.universal(lambda ws, gs: C.assign(ws[0], ws[0] - gs[0]), weights), 1),
+        (lambda weights: C.learners.UserLearner(weights, C.learning_parameter_schedule(1)), 0),
+    ],
+)
+def test_a_learner_takes_a_seed_so_that_later_models_start_as_in_cntk(make, next_seed):
+    C.cntk_py.reset_random_seed(0)
+    make([C.parameter(2)])
+    assert C.dropout(C.input_variable(1), 0.5).attributes["rngSeed"] == next_seed

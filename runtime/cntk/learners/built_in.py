@@ -63,8 +63,9 @@ class BuiltInLearner(Learner):
         }
         self.count = state_variable("smoothed_count", 0, np.float64)
         self.noise_seed = state_variable("noise_seed", [0, 0], np.int64)
+        seed = chosen_seed(None)  # CNTK takes one even without noise, which decides the weights of later models.
         if any(self.noise.values):  # It goes up by one with each update, so the learners' seeds lie far apart.
-            self.noise_seed.value = np.array([chosen_seed(None) % 2**23 * 2**40, 0], np.int64)
+            self.noise_seed.value = np.array([seed % 2**23 * 2**40, 0], np.int64)
         # The schedules' values are fed, so that a new one needs no new graph.
         names = ("learning_rate", "noise", "momentum", "variance_momentum")[: len(schedules)]
         self.settings = [state_variable(name, 0, np.float64) for name in names]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cntk._building.running import variables_of
+from cntk._building.seeds import chosen_seed
 from cntk.device import session_device
 from cntk.learners.learner import Arrays, Learner, learnable
 from cntk.learners.schedules import Schedule
@@ -37,6 +38,7 @@ def universal_learner(parameters: Iterable[Any], gradients: Iterable[Any], updat
 class _GraphLearner(Learner):
     def __init__(self, parameters: Iterable[Any], gradients: Iterable[Any], update_function: Any) -> None:
         super().__init__(parameters, Schedule((1.0,)))
+        chosen_seed(None)  # CNTK takes one here, which decides the first weights of later models.
         request = Request(tuple(variables_of(update_function)))
         self._gradients, self._program = variables_of(gradients), Programs()[request]
         if [(x.kind, x.shape) for x in self._gradients] != [(Kind.CONSTANT, x.shape) for x in self.graph_parameters]:
