@@ -165,3 +165,11 @@ def test_a_learner_takes_a_seed_so_that_later_models_start_as_in_cntk(make, next
     C.cntk_py.reset_random_seed(0)
     make([C.parameter(2)])
     assert C.dropout(C.input_variable(1), 0.5).attributes["rngSeed"] == next_seed
+
+
+def test_a_normalization_that_is_applied_twice_updates_its_statistics_twice():
+    x, layer = C.input_variable(1), C.layers.BatchNormalization(normalization_time_constant=-1)
+    loss = layer(x) + layer(2 * x)
+    C.Trainer(None, loss, C.sgd(loss.parameters, 0.1)).train_minibatch({x: np.float32([[1], [3]])})
+    statistics = layer.aggregate_count, layer.aggregate_mean, layer.aggregate_variance
+    assert [each.value.item() for each in statistics] == pytest.approx([4, (2 + 4) / 2, (2 + 8) / 2])

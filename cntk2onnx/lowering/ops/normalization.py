@@ -41,8 +41,14 @@ def batch_normalization(call: Call, x: Operand, scale: Operand, bias: Operand, *
     statistics, spread = moments(value, axes)
     batch = core.cast(core.as_node(value.shape[0]), x.dtype)
     count = core.cast(core.as_node(core.size(value.shape[axis] for axis in axes)), x.dtype)
+    # A layer that is applied several times, as in a Siamese network or a GAN, updates its statistics each time.
+    latest = [
+        call.context.assigned.get(uid, stored.only_row())
+        for uid, stored in zip(call.input_ids[3:], running, strict=True)
+    ]
+    mean, variance = (core.reshape(each, layout) for each in latest[:2])
     # Files from before the run count was stored are trained ones, so their statistics are not fresh.
-    seen = running[2].reshape(()).only_row() if len(running) > 2 else core.constant(1, x.dtype)
+    seen = core.reshape(latest[2], ()) if len(latest) > 2 else core.constant(1, x.dtype)
 
     weight = _new_weight(call["normalizationTimeConstant"], batch, seen)
     unbiased = spread * (count / core.maximum(count - 1, 1))
