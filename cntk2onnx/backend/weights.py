@@ -44,7 +44,9 @@ def unfold_repeated_weights(op: Emitter, used: Container[str]) -> bool:
         except InexpressibleError:  # Folding is what lets this opset hold the value.
             op.shared.initializers[name] = array
         else:
-            prelude.graph.instructions.append(Instruction("Identity", [made], [name], {}, name=name))
+            # Not an Identity: ONNX Runtime loses its result if it also fuses `name * (1 / x)`, and refuses the file.
+            same_shape = prelude.vector(array.shape)
+            prelude.graph.instructions.append(Instruction("Reshape", [made, same_shape], [name], {}, name=name))
     op.graph.instructions[:0] = prelude.graph.instructions
     return bool(folded)
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import cntk as C
 from cntk2onnx import core
 from cntk2onnx.core.target import TARGETS
 from tests.core_runs import compile_graph, runner
@@ -62,3 +63,10 @@ def test_an_identity_matrix_is_not_stored(target):
     stored, result = stored_and_result(lambda x: core.matmul(x, core.constant(np.eye(60), np.float32)), target)
     assert stored <= 2 * 60
     assert result.tolist() == ROWS.tolist()
+
+
+def test_a_form_of_a_repeated_weight_can_be_divided_by_a_root():
+    weight, data = np.random.default_rng(0).random((2, 1, 32, 96), np.float32)
+    w, x = C.constant(weight[0]), C.input_variable((32, 96))
+    model = (w * 0.5) / (C.sqrt(x) + 1) + w * w * x
+    np.testing.assert_allclose(model.eval(data), weight * 0.5 / (np.sqrt(data) + 1) + weight**2 * data, rtol=1e-5)
