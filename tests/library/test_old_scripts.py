@@ -135,11 +135,12 @@ def test_a_learner_counts_and_an_axis_tells_its_kind_with_methods():
     assert [axis.is_dynamic_axis() for axis in (C.Axis.default_batch_axis(), C.Axis(0))] == [True, False]
 
 
-@pytest.mark.parametrize(("l1", "expected"), [(0, [1.5, -2.5]), (0.5, [1.75, -2.75])])
-def test_a_negative_rate_climbs_the_gradient(l1, expected):
+def test_a_negative_rate_climbs_the_gradient():
     weight = C.parameter(init=np.float32([1, -3]))
-    C.sgd([weight], -0.5, l1_regularization_weight=l1).update({weight: np.ones(2, np.float32)}, 1)
-    assert weight.value.tolist() == expected
+    C.sgd([weight], -0.5).update({weight: np.ones(2, np.float32)}, 1)
+    with pytest.raises(cntk2onnx.Error, match="L1 regularization needs"):
+        C.sgd([weight], -0.5, l1_regularization_weight=0.5).update({weight: np.ones(2, np.float32)}, 1)
+    assert weight.value.tolist() == [1.5, -2.5]
 
 
 @pytest.mark.parametrize("criterion", [C.cross_entropy_with_softmax, C.classification_error])

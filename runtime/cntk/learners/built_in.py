@@ -103,6 +103,8 @@ class BuiltInLearner(Learner):
         progress = self.progress_made
         if not (rate := progress.report("Learning rate", progress.rate)):
             return False
+        if rate < 0 and self.regularization.l1:
+            raise Error(f"L1 regularization needs a learning rate that is not negative, but it is {rate}")
         values = [rate, progress.value_of(self.noise), *map(progress.value_of, self.momenta)]
         if values != self._values:
             self._values = values

@@ -263,8 +263,6 @@ class Regularization:
         return gradient + scaled(value, samples * self.l2) if self.l2 else gradient
 
     def after(self, value: Node, rate: Node, samples: Node) -> Node:
-        """L1 moves the updated value towards zero, and not past it. With a negative rate it moves it away."""
-        if not self.l1:
-            return value
+        """L1 moves the updated value towards zero, and not past it."""
         limit = core.cast(rate * samples * self.l1, value.dtype)
-        return value - core.where(core.less(limit, value), limit, core.maximum(value, -limit))
+        return value - _clip(-limit, limit, value) if self.l1 else value
