@@ -28,7 +28,7 @@ _LAYERS = {
 """The places of each op's float inputs."""
 _UNARY = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "MaxPool")
 _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather")
-_FORMS = ("Identity", "Reshape", "Transpose")
+_FORMS = ("Reshape", "Transpose")
 """The ops by which layers that share a stored weight get it in the form that each reads."""
 _JOINS = ("Add", "Mul", "Concat")
 _LARGEST = 2**10
@@ -114,7 +114,7 @@ class _HalvedGraph:
     def _weight(self, name: str) -> tuple[str, Array] | None:
         """The stored weight that a value is a form of. It has the value's shape unless it is transposed."""
         editor = self._editor
-        return editor.weight(editor.source(name, ("Identity",))) or editor.weight(editor.source(name, _FORMS))
+        return editor.weight(name) or editor.weight(editor.source(name, _FORMS))
 
     def _half(self, name: str) -> str:
         editor = self._editor
