@@ -73,8 +73,8 @@ def test_the_readme_converts_and_runs_the_example(tmp_path, monkeypatch):
 
 
 def test_the_readme_tests_as_ci_does():
-    assert readme_steps(2)[-2:] == ['pip install -e ".[test]"', "pytest"]
-    assert "pytest" in read(".ci/run").splitlines()
+    assert readme_steps(2)[-2:] == ['pip install -e ".[test]"', "pytest -n 2"]
+    assert "pytest -n 2" in read(".ci/run").splitlines()
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *DOCS.glob("*.md")], ids=lambda page: page.name)
