@@ -57,7 +57,7 @@ def run_test(runtime, test):
         try:
             results = run(sys.modules[runtime], str(test / "model.onnx"), inputs, len(outputs))
         except Exception as error:  # Each runtime has its own.
-            print(f"rejected {test}: {' '.join(str(error).split())[-200:]}", flush=True)
+            print(f"rejected {test}: {' '.join(str(error).split())[:300]}", flush=True)
             sys.exit(REJECTED)
         for (name, expected), result in zip(outputs.items(), results, strict=True):
             if result.shape != expected.shape or not np.allclose(result, expected, rtol, atol, equal_nan=True):
