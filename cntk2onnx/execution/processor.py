@@ -37,9 +37,12 @@ def channel_block() -> int:
     try:
         x = core.leaf("x", core.FLOAT32, (1, 4, 1, 1))
         block, windows = int(_run([x], _BlockWidth()(x), 0)), (Window(2), Window(2))
-        for channels in (3, 2 * block):
-            x, kernels = (core.leaf("x", core.FLOAT32, (rows, channels, 2, 2)) for rows in (1, block + 1))
-            if _run([x, kernels], BlockedConvolve(windows)(x, kernels) - convolve(x, kernels, windows), block).any():
+        maps = block + 4
+        for channels, groups in ((3, 1), (maps, 1), (maps, maps)):
+            x = core.leaf("x", core.FLOAT32, (1, channels, 2, 2))
+            kernels = core.leaf("kernels", core.FLOAT32, (maps, channels // groups, 2, 2))
+            difference = BlockedConvolve(windows, groups)(x, kernels) - convolve(x, kernels, windows, groups)
+            if _run([x, kernels], difference, block).any():
                 return 0
     except (SetupError, RunError):
         return 0

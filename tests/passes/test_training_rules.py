@@ -79,15 +79,15 @@ def test_a_transposed_convolution_gives_the_same_by_phases(windows, rows, height
 @pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the blocked kernels are x86's")
 @given(
     st.lists(dilated, min_size=2, max_size=2),
-    st.sampled_from([1, 3, 16, 28]),
-    st.sampled_from([16, 30]),
+    st.sampled_from([(1, 16, 1), (3, 30, 1), (16, 16, 1), (28, 30, 1), (32, 32, 32), (20, 20, 20)]),
     st.integers(0, 3),
 )
-def test_blocks_of_channels_give_the_same(windows, channels, maps, rows):
+def test_blocks_of_channels_give_the_same(windows, sizes, rows):
+    channels, maps, groups = sizes
     x = core.leaf("x", np.float32, (core.symbol("rows"), channels, 7, 8))
-    kernels = core.leaf("kernels", np.float32, (maps, channels, *(window.size for window in windows)))
+    kernels = core.leaf("kernels", np.float32, (maps, channels // groups, *(window.size for window in windows)))
     bias, target = core.leaf("bias", np.float32, (1, maps, 1, 1)), replace(ONNXRUNTIME, channel_block=channel_block())
-    y, feed = convolve(x, kernels, tuple(windows)) + bias, whole_numbers([x, kernels, bias], rows)
+    y, feed = convolve(x, kernels, tuple(windows), groups) + bias, whole_numbers([x, kernels, bias], rows)
     plain = [y, *gradients(y, y, [x])]
     blocked = compile_graph(feed, optimized(plain, target), target=target)
     assert "ReorderOutput" in op_types(blocked)

@@ -38,22 +38,27 @@ class BlockedConvolve(Primitive):
     """`Convolve` for a flat image, with a bias for each map as an optional third input."""
 
     windows: Windows
+    groups: int
+    """1, or one for each channel and map."""
 
     def infer(self, x: Node, kernels: Node, *bias: Node) -> Type:
-        return Convolve(self.windows, 1).infer(x, kernels)
+        return Convolve(self.windows, self.groups).infer(x, kernels)
 
     def emit(self, op: Emitter, y: Node, x: Node, kernels: Node, *bias: Node) -> Emitted:
         block, (maps, channels, *taps) = op.target.channel_block, kernels.shape
         assert isinstance(maps, int) and isinstance(channels, int)
         image: Argument = x
         weights: Argument = pad(kernels, {0: (0, -maps % block)})
-        if channels >= block:  # With fewer, the kernel reads the image as it is.
+        attributes = onnx_attributes(self.windows)
+        if self.groups > 1:
+            image, attributes["group"] = in_blocks(op, x), _filled(maps, block)
+        elif channels >= block:  # With fewer, the kernel reads the image as it is.
             image, weights, channels = in_blocks(op, x), in_blocks(op, weights), _filled(channels, block)
         shape = _filled(maps, block), channels, *taps
         by_map = op.Reshape(weights, op.vector([1, shape[0], size(shape[1:]), 1]))
         inputs = image, op.Reshape(in_blocks(op, by_map), op.vector(shape))
         biases = (pad(reshape(each, [maps]), {0: (0, -maps % block)}) for each in bias)
-        result = op.node("Conv", [*inputs, *biases], domain=DOMAIN, **onnx_attributes(self.windows))
+        result = op.node("Conv", [*inputs, *biases], domain=DOMAIN, **attributes)
         return op.node("ReorderOutput", result, domain=DOMAIN, channels=maps)[0]
 
 
@@ -62,9 +67,9 @@ def block_channels(roots: Sequence[Node], target: Target) -> list[Node]:
         return list(roots)
     order = topological(roots)
     replaced = {
-        node: BlockedConvolve(windows)(x, kernels)
-        for node, windows, x, kernels in changing_convolutions(order)
-        if _gains(kernels, target.channel_block)
+        node: BlockedConvolve(plain.windows, plain.groups)(x, kernels)
+        for node, plain, x, kernels in changing_convolutions(order)
+        if _gains(kernels, plain.groups, target.channel_block)
     }
     readers = Counter([*roots, *(x for node in order for x in node.inputs)])
     with_bias = {
@@ -77,11 +82,13 @@ def block_channels(roots: Sequence[Node], target: Target) -> list[Node]:
     return redirect(roots, replaced | with_bias)
 
 
-def _gains(kernels: Node, block: int) -> bool:
+def _gains(kernels: Node, groups: int, block: int) -> bool:
     maps, channels, *taps = kernels.shape
     if kernels.dtype != FLOAT32 or len(taps) != 2 or size(taps) == 1:  # A single tap is a plain product already.
         return False
     if not (isinstance(maps, int) and isinstance(channels, int)) or (channels >= block and channels % 4):
         return False
+    if groups > 1:
+        return (maps, channels) == (groups, 1) and groups % 4 == 0
     work = _filled(maps, block) * (_filled(channels, block) if channels >= block else channels)
     return 0 < work <= _MOST_PADDING * maps * channels

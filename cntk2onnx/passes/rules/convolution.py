@@ -11,7 +11,6 @@ from cntk2onnx.core.primitives.convolution import Convolve, ConvolveTransposed, 
 from cntk2onnx.core.primitives.math import total
 from cntk2onnx.core.primitives.move import narrow, reshape, squeeze, transpose
 from cntk2onnx.core.primitives.reduce import matmul, swap_last
-from cntk2onnx.core.primitives.windows import Windows
 from cntk2onnx.core.target import Target
 
 
@@ -45,24 +44,25 @@ def convolve_rows_apart(node: Node, sole: Callable[[Node], bool], costs: Costs) 
     )
 
 
-def changing_convolutions(order: Sequence[Node]) -> Iterator[tuple[Node, Windows, Node, Node]]:
-    """Those of one group whose kernels change between calls, each with its windows, its image and its kernels."""
+def changing_convolutions(order: Sequence[Node]) -> Iterator[tuple[Node, Convolve, Node, Node]]:
+    """Those whose kernels change between calls, each as a plain convolution with its image and its kernels."""
     fed = set[Node]()
     for node in order:
         if isinstance(node.primitive, Leaf) or not fed.isdisjoint(node.inputs):
             fed.add(node)
         if isinstance(node.primitive, Convolve | ConvolveTransposed) and node.inputs[1] in fed and not node.in_loop:
             plain = node if isinstance(node.primitive, Convolve) else node.primitive.as_convolution(*node.inputs[:2])
-            if plain and isinstance(plain.primitive, Convolve) and plain.primitive.groups == 1:
-                yield node, plain.primitive.windows, plain.inputs[0], plain.inputs[1]
+            if plain and isinstance(plain.primitive, Convolve):
+                yield node, plain.primitive, plain.inputs[0], plain.inputs[1]
 
 
 def join_small_images(roots: Sequence[Node], target: Target) -> list[Node]:
     """Where kernels change between calls, ONNX Runtime makes a product for each image. Small ones share one here."""
     replaced = {}
-    for node, windows, x, kernels in changing_convolutions(topological(roots)):
-        if isinstance(places := size(node.shape[2:]), int) and places <= target.costs.small_image:
+    for node, plain, x, kernels in changing_convolutions(topological(roots)):
+        places = size(node.shape[2:])
+        if plain.groups == 1 and isinstance(places, int) and places <= target.costs.small_image:
             weights = reshape(kernels, (kernels.shape[0], size(kernels.shape[1:])))
-            rows_last = matmul(weights, squeeze(columns_of(x, windows), 0))
+            rows_last = matmul(weights, squeeze(columns_of(x, plain.windows), 0))
             replaced[node] = reshape(swap_last(reshape(rows_last, (size(node.shape[1:]), x.shape[0]))), node.shape)
     return redirect(roots, replaced)
