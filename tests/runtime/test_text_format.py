@@ -117,6 +117,7 @@ def test_aliases_and_shapes(read):
         ("9 |y 1 2", "the line has no stream 'x' or 'w', but 'y'"),
         ("9 |x1 2 |w 0:1", "the line has no stream 'x', but 'x1'"),
         ("9 |w 0:1 |x\xa01 2", "the line has no stream 'x', but"),
+        ("9 |w 0:1 |label 1 x 1 2", "the name of the stream 'x' has no"),
         ("9", "the line ends after its sequence id"),
         ("11 | x 1 2", "a stream's name must follow"),
         ("11 1 2", r"expected '\|name' after the sequence id, found '1'"),

@@ -38,6 +38,8 @@ def refuse_lost_frames(block: TextBlock, read: Mapping[str, Array], first_lines:
     name_in_sequence = np.searchsorted(first_lines, lines, side="right") * len(names) + numbers
     stray, mistyped = np.ones(len(skipped), bool), np.zeros(len(skipped), bool)
     for stream, shared in shares_line.items():
+        if not stream.isdigit() and len(unmarked := block.fields_holding(stream, skipped[~shared])):
+            raise block.error(field_lines[unmarked[0]], f"the name of the stream {stream!r} has no '|' before it")
         apart = ~np.isin(name_in_sequence, name_in_sequence[shared])
         alike = [number for number in np.unique(numbers[apart]).tolist() if _are_alike(names[number], stream)]
         mistyped |= apart & np.isin(numbers, alike)

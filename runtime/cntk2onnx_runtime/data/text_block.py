@@ -87,15 +87,25 @@ class TextBlock:
         """The stream's fields in the first `line_count` lines."""
         name = stream.encode(errors="surrogateescape")
         fields = np.flatnonzero(self._initials[: np.searchsorted(self.field_lines, line_count)] == name[0])
-        starts, ends = self._bounds.take(self._names[fields], axis=0).T
-        matches = ends - starts == len(name)
-        for place in range(1, len(name)):
-            matches &= self._text.take(starts + place, mode="clip") == name[place]
-        fields = np.compress(matches, fields)
+        fields = np.compress(self._spell(name, *self._bounds.take(self._names[fields], axis=0).T), fields)
         lines = self.field_lines[fields]
         if (repeated := lines[1:] == lines[:-1]).any():
             raise self.error(lines[repeated.argmax()], f"stream {stream!r} appears twice")
         return fields
+
+    def fields_holding(self, word: str, fields: Array) -> Array:
+        """Those of the fields that have the word among their values."""
+        if not len(fields):
+            return fields
+        counts = self.counts(fields)
+        matches = self._spell(word.encode(errors="surrogateescape"), *self._words(fields, counts))
+        return np.compress(matches, np.repeat(fields, counts))
+
+    def _spell(self, word: bytes, starts: Array, ends: Array) -> Array:
+        matches: Array = ends - starts == len(word)
+        for place, letter in enumerate(word):
+            matches &= self._text.take(starts + place, mode="clip") == letter
+        return matches
 
     def counts(self, fields: Array) -> Array:
         """How many words each field's sample has."""
