@@ -38,6 +38,8 @@ class Costs:
     """Cells that fit the cache at once: a core's L2 cache over 4 bytes."""
     uncached_cells: int = 2**20
     """Cells from which a learner is quicker on one slice of a parameter at a time. Time both on growing layers."""
+    short_column: int = 128
+    """Cells up to which an op may take a column one cell at a time. Time it against a Reshape on growing columns."""
     long_run: int = 16
     """Neighbouring cells from which a Transpose that keeps them together is the quicker one. Time both on images."""
 
@@ -64,6 +66,8 @@ class Costs:
     """The most places for which one product for the whole batch beats the Conv kernel. Time both on growing images."""
     few_maps: int = 4
     """The most maps for which the Conv kernel, which computes 8 or 16 at a time, is worth filling up otherwise."""
+    block_padding: float = 1.5
+    """How much filling up blocks of channels may grow the work before the plain Conv wins. Time both on odd widths."""
     patch_cell: int = 70
     """One shifted copy of one cell of an image. Profile the Gather of a convolution's kernel gradient."""
     tile_cell: int = 50

@@ -35,8 +35,6 @@ from cntk2onnx.errors import GraphError
 if TYPE_CHECKING:
     from cntk2onnx.core.emit import Emitted, Emitter
 
-_FEW_CELLS = 128
-
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
@@ -101,7 +99,7 @@ class Elementwise(Primitive):
 def _broadcasting(op: Emitter, op_type: str, *inputs: Node) -> str:
     """Beside a number with fewer axes, ONNX Runtime works along the last axis, even if that has a single cell."""
     widest = max(inputs, key=lambda x: known_size(x.shape)).shape
-    if not (op.target.cpu_kernels and widest[-1:] == (1,) and known_size(widest) > _FEW_CELLS):
+    if not (op.target.cpu_kernels and widest[-1:] == (1,) and known_size(widest) > op.target.costs.short_column):
         return op.node(op_type, inputs)[0]
     ones = (1,) * len(widest)
     widened = (op.Reshape(x, op.vector(ones)) if {*x.shape} <= {1} and x.rank < len(ones) else x for x in inputs)

@@ -20,8 +20,6 @@ from cntk2onnx.core.target import Target
 from cntk2onnx.passes.rules.convolution import changing_convolutions
 
 DOMAIN = "com.microsoft.nchwc"
-_MOST_PADDING = 1.5
-"""The factor by which filling up the blocks may grow the work before the plain kernel is quicker."""
 
 
 def in_blocks(op: Emitter, x: Argument) -> str:
@@ -69,7 +67,7 @@ def block_channels(roots: Sequence[Node], target: Target) -> list[Node]:
     replaced = {
         node: BlockedConvolve(plain.windows, plain.groups)(x, kernels)
         for node, plain, x, kernels in changing_convolutions(order)
-        if _gains(kernels, plain.groups, target.channel_block)
+        if _gains(kernels, plain.groups, target)
     }
     readers = Counter([*roots, *(x for node in order for x in node.inputs)])
     with_bias = {
@@ -82,8 +80,8 @@ def block_channels(roots: Sequence[Node], target: Target) -> list[Node]:
     return redirect(roots, replaced | with_bias)
 
 
-def _gains(kernels: Node, groups: int, block: int) -> bool:
-    maps, channels, *taps = kernels.shape
+def _gains(kernels: Node, groups: int, target: Target) -> bool:
+    block, (maps, channels, *taps) = target.channel_block, kernels.shape
     if kernels.dtype != FLOAT32 or len(taps) != 2 or size(taps) == 1:  # A single tap is a plain product already.
         return False
     if not (isinstance(maps, int) and isinstance(channels, int)) or (channels >= block and channels % 4):
@@ -91,4 +89,4 @@ def _gains(kernels: Node, groups: int, block: int) -> bool:
     if groups > 1:
         return (maps, channels) == (groups, 1) and groups % 4 == 0
     work = _filled(maps, block) * (_filled(channels, block) if channels >= block else channels)
-    return 0 < work <= _MOST_PADDING * maps * channels
+    return 0 < work <= target.costs.block_padding * maps * channels
