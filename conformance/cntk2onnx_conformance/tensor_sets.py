@@ -14,7 +14,7 @@ from cntk2onnx_conformance.values import RecordedValue, with_role
 from cntk2onnx_runtime import DataError, Entry, OrtBackend, Signature
 from cntk2onnx_runtime.backend import Model
 from cntk2onnx_runtime.errors import quoted
-from cntk2onnx_runtime.grouping import chunk_length
+from cntk2onnx_runtime.grouping import batch_of, chunk_length, first_state
 from cntk2onnx_runtime.independence import given_by_caller
 from cntk2onnx_runtime.inputs import Input
 from cntk2onnx_runtime.sparse import Array
@@ -35,17 +35,18 @@ def tensor_sets(case: Case, model: Model, signature: Signature) -> Iterator[dict
             Input(replace(entry, sequence_length=None)).encode(inputs[entry.name].as_input(entry, padding=0), fed)
         for entry, key in zip(with_role(signature.outputs, "value"), keys, strict=True):
             expected |= _output_tensors(entry, call.expected(entry, key))
-        yield from _in_chunks(stream, fed, expected) if stream else [fed | expected]
+        yield from _in_chunks(stream, signature, fed, expected) if stream else [fed | expected]
 
 
-def _in_chunks(stream: OrtBackend, fed: dict[str, Array], expected: dict[str, Array]) -> Iterator[dict[str, Array]]:
+def _in_chunks(
+    stream: OrtBackend, signature: Signature, fed: dict[str, Array], expected: dict[str, Array]
+) -> Iterator[dict[str, Array]]:
     """The calls of a stream. CNTK records no state, and no summary before the last frame: those are ONNX Runtime's."""
-    signature, chunk = stream.signature, chunk_length(stream.signature)
-    ends = (*signature.inputs, *signature.outputs)
+    chunk, ends = chunk_length(signature), (*signature.inputs, *signature.outputs)
     sequences = [name for entry in ends if entry.layout == "uniform" for name in entry.tensors.values()]
-    batch, time = _batch_of(signature, fed), fed[sequences[0]].shape[1] if chunk else 1
+    time = fed[sequences[0]].shape[1] if chunk else 1
     state = {
-        name: np.zeros((batch, *(size or 0 for size in entry.shape)), entry.dtype)
+        name: first_state(entry, batch_of(signature, fed))
         for entry in signature.inputs
         if entry.recurrent and (name := entry.tensors["values"]) in stream.required_inputs
     }
@@ -55,11 +56,6 @@ def _in_chunks(stream: OrtBackend, fed: dict[str, Array], expected: dict[str, Ar
         results = stream.run(given)
         yield given | results | (expected if start + (chunk or time) == time else {}) | part
         state = {name: results[output] for name, output in signature.links(recurrent=True).items()}
-
-
-def _batch_of(signature: Signature, fed: dict[str, Array]) -> int:
-    batched = (entry for entry in given_by_caller(signature.inputs) if entry.layout != "static")
-    return next((len(fed[name]) for entry in batched for name in entry.tensors.values()), 1)
 
 
 def tolerances(case: Case, signature: Signature, tolerance: Tolerance) -> dict[str, float]:

@@ -31,6 +31,17 @@ def chunk_length(signature: Signature) -> int | None:
     return lengths.popitem()[1] if signature.streaming and len(lengths) == 1 else None
 
 
+def batch_of(signature: Signature, tensors: Tensors) -> int:
+    """How many samples the tensors for a portable file hold."""
+    given = (entry for entry in signature.inputs if entry.layout in ("batch", "uniform") and not entry.is_carried)
+    return next((shape_of(tensors[name])[0] for entry in given for name in entry.tensors.values()), 1)
+
+
+def first_state(entry: Entry, count: int) -> Array:
+    """In a portable file, zeros start a sequence."""
+    return np.zeros((count, *_sample_shape(entry, [])), entry.dtype)
+
+
 def needs_grouping(backend: Backend, signature: Signature) -> bool:
     """A portable stream with no sequence input has nothing to group, but its state has to be started all the same."""
     required = backend.required_inputs if isinstance(backend, OrtBackend) else ()
@@ -65,7 +76,7 @@ class GroupingBackend:
     def groups(self, tensors: Tensors) -> list[tuple[Sizes, list[int]]]:
         """The rows that share each call, with their lengths. Raises InputError for a batch that cannot be split."""
         lengths = [tensors[_lengths_on(axis)].tolist() for axis in self._axes]
-        sizes_of_rows = list(zip(*lengths, strict=True)) or [()] * self._count(tensors)
+        sizes_of_rows = list(zip(*lengths, strict=True)) or [()] * batch_of(self._file, tensors)
         found: dict[Sizes | int, list[int]] = {}
         for row, sizes in enumerate(sizes_of_rows):
             found.setdefault(row if self._one_by_one else sizes, []).append(row)
@@ -81,11 +92,11 @@ class GroupingBackend:
         return groups
 
     def run(self, tensors: Tensors, resident: Collection[str] = ()) -> Tensors:
-        groups, count = self.groups(tensors), self._count(tensors)
+        groups, count = self.groups(tensors), batch_of(self._file, tensors)
         fed = {name: tensor for name, tensor in tensors.items() if not name.startswith(_PRIVATE)}
         for entry in self._batched:
-            if entry.recurrent and entry.tensors["values"] not in fed:  # In a portable file, zeros start a sequence.
-                fed[entry.tensors["values"]] = np.zeros((count, *_sample_shape(entry, [])), entry.dtype)
+            if entry.recurrent and entry.tensors["values"] not in fed:
+                fed[entry.tensors["values"]] = first_state(entry, count)
         if len(groups) == 1 and all(groups[0][0]):
             results = dict(self._run_in_steps(fed, groups[0][0], resident))
             for entry in self._file.outputs:
@@ -101,10 +112,6 @@ class GroupingBackend:
                 parts.append((rows, part := self._run_rows(fed, sizes, rows)))
                 fed |= {name: part[output] for name, output in self._carried.items() if name not in self._recurrent}
         return self._joined(parts, fed, count)
-
-    def _count(self, tensors: Tensors) -> int:
-        given = (name for entry in self._batched if not entry.is_carried for name in entry.tensors.values())
-        return next((shape_of(tensors[name])[0] for name in given), 1)
 
     def _check_sizes(self, sizes: Sizes, row: int) -> None:
         for entry, size in zip(self._axes.values(), sizes, strict=True):
