@@ -99,9 +99,9 @@ def _write(
 def _add_functions(model: onnx.ModelProto, given: list[onnx.FunctionProto], calls: list[tuple[str, str]]) -> None:
     model.functions.extend(given)
     defined = {(function.domain, function.name) for function in given}
-    built_in = [call for call in calls if call not in defined and call[0].startswith("com.microsoft")]
-    model.functions.extend(function_protos(call for call in calls if call not in {*defined, *built_in}))
-    for domain in dict.fromkeys([*(function.domain for function in model.functions), *(call[0] for call in built_in)]):
+    defined |= {(domain, name) for domain, name in calls if domain.startswith("com.microsoft")}  # By ONNX Runtime.
+    model.functions.extend(function_protos(call for call in calls if call not in defined))
+    for domain in dict.fromkeys([*(function.domain for function in model.functions), *(call[0] for call in calls)]):
         model.opset_import.add(domain=domain, version=1)
 
 
